@@ -1,0 +1,129 @@
+//! What local clients may ask of a node, and its answers.
+
+use bytes::Bytes;
+use serde::{Deserialize, Serialize};
+use totem::{Key, NodeId};
+
+use crate::{NodeSpec, Settings};
+
+pub const MAX_ATTR_KEY: usize = 1024;
+pub const MAX_ATTR_VALUE: usize = 256 << 10;
+/// The most that all attributes may take, counting each as its key, its value and `ATTR_OVERHEAD`.
+pub const MAX_ATTR_TOTAL: usize = 16 << 20;
+pub const ATTR_OVERHEAD: usize = 32;
+
+/// Chosen by the caller, and handed back with the one answer that every request gets.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct RequestId(pub u64);
+
+#[derive(Clone, Debug)]
+pub enum Request {
+    /// Answered with `Reply::Attr`. A stale read needs no quorum.
+    Get {
+        key: String,
+        stale: bool,
+    },
+    /// Answered with `Reply::Attrs`.
+    List {
+        stale: bool,
+    },
+    /// Answered with `Reply::Written`.
+    Write(AttrWrite),
+    /// This and all below are answered with `Reply::Done`.
+    Add {
+        id: NodeId,
+        spec: NodeSpec,
+    },
+    Remove {
+        id: NodeId,
+    },
+    SetVotes {
+        id: NodeId,
+        votes: u32,
+    },
+    SetExpectedVotes {
+        votes: u32,
+        force: bool,
+    },
+    /// Apply this host's file. A signal, unlike a command, never removes a node that is in the ring.
+    Reload {
+        settings: Settings,
+        dry_run: bool,
+        by_signal: bool,
+    },
+    /// Answered once the wish is on disk. `Report::leaving` shows the progress, and `Event::Exit` the end.
+    Leave,
+    CancelLeave,
+    /// Asked of the leader; answered once another leads.
+    StepDown,
+    Unblock,
+    /// Answered once every member seals with this key and refuses the old one.
+    RotateKey(Key),
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct AttrWrite {
+    pub key: String,
+    /// `None` deletes.
+    pub value: Option<Bytes>,
+    pub only_if: Condition,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Condition {
+    Always,
+    Absent,
+    Value(Bytes),
+    Revision(u64),
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Attr {
+    pub value: Bytes,
+    /// Of the write that set it. Revisions rise across all keys.
+    pub revision: u64,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Reply {
+    Attr(Option<Attr>),
+    Attrs(Vec<(String, Attr)>),
+    Written {
+        revision: u64,
+    },
+    /// What changed, or would under a dry run: a line each, for people. Empty if it was so already.
+    Done(Vec<String>),
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, thiserror::Error)]
+#[error("{message}")]
+pub struct Refusal {
+    pub kind: RefusalKind,
+    /// The cause and what to do, for people.
+    pub message: String,
+}
+
+/// Every kind but `Unknown` means that this request changed nothing.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum RefusalKind {
+    NoQuorum,
+    /// Quorum or time ran out while it was under way: it may yet take effect.
+    Unknown,
+    /// A write's condition did not hold, or the record changed a key that a reload would change.
+    Conflict,
+    /// The same change is under way already.
+    InProgress,
+    WouldLoseQuorum,
+    TooLarge,
+    /// Too many requests wait; try again.
+    Busy,
+    Invalid,
+}
+
+impl RefusalKind {
+    pub(crate) fn because(self, message: impl Into<String>) -> Refusal {
+        Refusal { kind: self, message: message.into() }
+    }
+}
+
+pub type Answer = Result<Reply, Refusal>;

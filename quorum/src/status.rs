@@ -1,0 +1,205 @@
+//! What a node says about itself: the short status, the full report, and events.
+
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+use totem::{BootTime, Counters, Cut, Departure, KeyId, LinkReport, NodeId, Rejection, Ring};
+
+use crate::{Answer, Attr, NodeSpec, Options, RequestId};
+
+/// The state that clients act on. It is cheap to get and to compare.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Status {
+    pub node_id: NodeId,
+    pub ring: Arc<Ring>,
+    pub expected_votes: u32,
+    pub total_votes: u32,
+    /// The votes needed; a tie-breaker does not lower it.
+    pub quorum: u32,
+    /// `None` without quorum.
+    pub lease: Option<Lease>,
+}
+
+/// Quorum, true only while the boot clock is below `until`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Lease {
+    pub until: BootTime,
+    /// How long after `until` the others still wait before they go on without this node.
+    pub grace: Duration,
+    /// `None` for the moment in which this node hands leadership on, or if only witnesses are here.
+    pub leader: Option<NodeId>,
+    pub term: u64,
+}
+
+/// Which kinds of local holders, such as `quorumctl run`, have yet to confirm that they stopped.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Holders {
+    pub of_quorum: bool,
+    pub of_leadership: bool,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Event {
+    /// A ring was installed. A node that restarted is in both lists.
+    Ring {
+        ring: Arc<Ring>,
+        joined: Vec<NodeId>,
+        left: Vec<(NodeId, Departure)>,
+    },
+    Answer {
+        request: RequestId,
+        answer: Answer,
+    },
+    /// A committed change of one attribute; `None` is a deletion. After an absence, only the net changes come.
+    Attr {
+        key: String,
+        attr: Option<Attr>,
+        revision: u64,
+    },
+    /// The nodes, votes or options changed; a line each, for people. `Node::host_names` may differ now.
+    Settings {
+        changes: Vec<String>,
+    },
+    /// This node did not run for that long.
+    Stalled(Duration),
+    /// Ignored packets: at most one event a second for each cause, with the count since the last.
+    Rejected {
+        cause: Rejection,
+        from: SocketAddr,
+        claimed_id: Option<NodeId>,
+        count: u64,
+    },
+    /// Something that belongs in the log, in words.
+    Notice {
+        warning: bool,
+        text: String,
+    },
+    /// Send what is left to transmit, then end the process.
+    Exit(Exit),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Exit {
+    Stopped,
+    /// It left the cluster, or was removed from it.
+    Removed,
+}
+
+/// A reason for every state. It costs O(nodes), so it is made on request.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Report {
+    pub status: Status,
+    /// `None` with quorum.
+    pub obstacle: Option<Obstacle>,
+    /// In force: the record's, or the file's before there is a record.
+    pub options: Options,
+    /// Whether `two_node` and `wait_for_all` apply just now.
+    pub two_node: bool,
+    pub wait_for_all: bool,
+    pub tie_breaker: Option<NodeId>,
+    /// Expected votes that no known node fills.
+    pub empty_seats: u32,
+    /// How many votes can be lost, whoever holds them, with quorum kept.
+    pub spare_votes: u32,
+    /// Every node in the record or the file, and any other that was heard; this one too. Sorted by id.
+    pub nodes: Vec<NodeReport>,
+    pub cuts: Vec<Cut>,
+    /// A change of the voters is between its two steps.
+    pub changing: bool,
+    /// What this node's wish to leave is waiting for.
+    pub leaving: Option<String>,
+    /// How this host's file differs from the record, a line each.
+    pub file_differences: Vec<String>,
+    /// The last write failed, or has taken over half a timeout.
+    pub disk_sick: bool,
+    /// Members that multicast does not reach, so that they are served by unicast.
+    pub multicast_missing: Vec<NodeId>,
+    pub key: KeyId,
+    pub attr_count: usize,
+    pub attr_bytes: usize,
+    pub counters: Counters,
+}
+
+/// Why a node has no quorum.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Obstacle {
+    /// By the newest record in the ring, which may be newer than this node's.
+    TooFewVotes {
+        have: u32,
+        need: u32,
+        expected: u32,
+    },
+    /// Exactly half of the votes are here, and the tie-breaker is not.
+    TieBreakerAbsent(NodeId),
+    /// The votes suffice on one side of an unfinished change only.
+    UnfinishedChange {
+        have: u32,
+        need: u32,
+    },
+    WaitForAll,
+    /// The votes would suffice, but these nodes lost their state or never had any.
+    NoState(Vec<NodeId>),
+    /// The votes will suffice once these nodes have waited out the promises that they may have forgotten.
+    JustStarted(Vec<NodeId>),
+    /// The votes would suffice, but these nodes cannot write to their disks.
+    SickDisks(Vec<NodeId>),
+    /// Nobody here has a record, and those that may found the cluster are too few.
+    JoinOnly,
+    /// The first record is on its way to the disks, or a ring is being formed.
+    Forming,
+    /// The ring has the votes, but too few of its members have answered lately.
+    LeaseLapsed,
+    /// The record does not name this node.
+    NotListed,
+    Stopping,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct NodeReport {
+    pub id: NodeId,
+    pub spec: NodeSpec,
+    /// Whether the record, or before founding the file, names it.
+    pub listed: bool,
+    /// Its votes are out of the count until it returns.
+    pub suspended: bool,
+    /// `None` for a member of the ring.
+    pub absence: Option<Absence>,
+    pub links: Vec<LinkReport>,
+}
+
+/// Why a node is not in this node's ring.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Absence {
+    NeverHeard,
+    /// It has no address, or none of its names resolves.
+    NoAddress,
+    Stopped {
+        at: BootTime,
+    },
+    Silent {
+        since: BootTime,
+    },
+    /// Its packets arrive, but it does not answer ours.
+    OneWay,
+    /// It answers too few probes.
+    Lossy,
+    /// It kept dropping out, and must stay reachable until then.
+    BackingOff {
+        until: BootTime,
+    },
+    /// Packets in its name are ignored.
+    Rejected(Rejection),
+    /// It answers, but is in another ring, or about to join this one.
+    InAnotherRing {
+        representative: NodeId,
+        quorate: bool,
+    },
+    FoundedApart,
+    /// Its side and this one were both forced.
+    ForcedApart,
+    Removed,
+    /// It answers, but the record does not name it and has no seat for it.
+    NotListed,
+}

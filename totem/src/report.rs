@@ -1,0 +1,82 @@
+//! What totem tells its caller about packets and peers.
+
+use std::net::SocketAddr;
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use crate::{BootTime, NodeId};
+
+/// Datagrams to send. The caller keeps one of these and has it refilled.
+#[derive(Clone, Debug, Default)]
+pub struct Transmit {
+    /// Which of this node's links to send from.
+    pub link: u8,
+    /// Each of these gets all of `bytes`. One may be the multicast group.
+    pub to: Vec<SocketAddr>,
+    pub bytes: Vec<u8>,
+    /// If set, `bytes` is several datagrams of this size; the last may be shorter.
+    pub segment_size: Option<usize>,
+}
+
+/// Why a packet was ignored.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Rejection {
+    /// Not a quorumd packet, or one that was damaged or forged.
+    Rubbish,
+    WrongVersion,
+    WrongCluster,
+    WrongKey,
+    Replayed,
+    /// From a second live daemon with the id of a known one.
+    DuplicateId,
+}
+
+impl Rejection {
+    pub const ALL: [Self; 6] =
+        [Self::Rubbish, Self::WrongVersion, Self::WrongCluster, Self::WrongKey, Self::Replayed, Self::DuplicateId];
+}
+
+/// Why a node left this node's ring.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Departure {
+    /// It said that it was stopping.
+    Stopped,
+    /// Nothing came from it for a whole timeout.
+    Silent,
+    /// It runs, but the representative does not reach it well in both directions.
+    Unreachable,
+    /// Another run of its daemon took its place.
+    Restarted,
+    /// It answered, but held up a ring change or message delivery for a whole timeout.
+    Stuck,
+    /// It is no longer one of the cluster's nodes.
+    Removed,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct LinkReport {
+    pub link: u8,
+    pub address: Option<SocketAddr>,
+    /// Whether it answers in both directions; `None` before the first probe.
+    pub up: Option<bool>,
+    pub round_trip: Option<Duration>,
+    /// The share of recent probes that went unanswered, from 0 to 1.
+    pub loss: f32,
+    /// The largest datagram that is known to pass.
+    pub packet_size: usize,
+    pub last_heard: Option<BootTime>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Counters {
+    pub packets_sent: u64,
+    pub packets_received: u64,
+    /// Indexed by `Rejection as usize`.
+    pub rejected: [u64; Rejection::ALL.len()],
+    pub rings: u64,
+    pub longest_stall: Duration,
+}
+
+/// Two members of one ring, of which the first gets no answers from the second.
+pub type Cut = (NodeId, NodeId);
