@@ -1,1 +1,4 @@
 //! The daemon and its control tool.
+
+pub mod clock;
+pub mod link;

@@ -1,0 +1,44 @@
+//! The boot clock: the only clock that decisions rest on. It runs through suspend and ignores the wall clock.
+
+use std::io;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::time::Duration;
+
+use nix::sys::timerfd::{self, Expiration, TimerFd, TimerFlags, TimerSetTimeFlags};
+use nix::time::ClockId;
+use totem::BootTime;
+
+pub fn now() -> BootTime {
+    let time = ClockId::CLOCK_BOOTTIME.now().expect("every supported kernel has CLOCK_BOOTTIME");
+    BootTime(0) + Duration::from(time)
+}
+
+/// A descriptor that becomes readable at a time on the boot clock.
+pub struct Alarm {
+    timer: TimerFd,
+    due: BootTime,
+}
+
+impl Alarm {
+    pub fn new() -> io::Result<Self> {
+        let flags = TimerFlags::TFD_NONBLOCK | TimerFlags::TFD_CLOEXEC;
+        Ok(Self { timer: TimerFd::new(timerfd::ClockId::CLOCK_BOOTTIME, flags)?, due: BootTime::NEVER })
+    }
+
+    /// Moves the alarm, which also silences it if it has rung.
+    pub fn set(&mut self, due: BootTime) -> io::Result<()> {
+        if due != self.due {
+            // A time of zero would disarm it.
+            let at = Expiration::OneShot(Duration::from_nanos(due.0.max(1)).into());
+            self.timer.set(at, TimerSetTimeFlags::TFD_TIMER_ABSTIME)?;
+            self.due = due;
+        }
+        Ok(())
+    }
+}
+
+impl AsFd for Alarm {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.timer.as_fd()
+    }
+}
