@@ -3,6 +3,7 @@
 #![forbid(unsafe_code)]
 
 mod config;
+pub mod journal;
 mod node;
 mod request;
 mod status;
