@@ -1,0 +1,40 @@
+//! Who, besides root and the daemon's user, may change the cluster.
+
+use std::path::Path;
+
+use nix::unistd::{Group, User};
+
+use super::diagnostic::{Diagnostic, Problem};
+
+/// Names or numbers, as written.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Access {
+    pub users: Vec<String>,
+    pub groups: Vec<String>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct AllowedIds {
+    pub uids: Vec<u32>,
+    pub gids: Vec<u32>,
+}
+
+impl Access {
+    pub(super) fn resolve(&self, file: &Path) -> (AllowedIds, Vec<Diagnostic>) {
+        let mut warnings = Vec::new();
+        let mut resolve = |names: &[String], kind: &str, look_up: fn(&str) -> Option<u32>| {
+            let ids = names.iter().filter_map(|name| {
+                name.parse().ok().or_else(|| look_up(name)).or_else(|| {
+                    let message = format!("this host has no {kind} {name:?}, so it gains no access");
+                    let help = format!("create the {kind} and reload, or remove it from [access]");
+                    warnings.push(Problem::new(message, help).warning_in(file));
+                    None
+                })
+            });
+            ids.collect()
+        };
+        let uids = resolve(&self.users, "user", |name| Some(User::from_name(name).ok()??.uid.as_raw()));
+        let gids = resolve(&self.groups, "group", |name| Some(Group::from_name(name).ok()??.gid.as_raw()));
+        (AllowedIds { uids, gids }, warnings)
+    }
+}
