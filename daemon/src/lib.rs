@@ -2,5 +2,6 @@
 
 pub mod clock;
 pub mod config;
+pub mod ctl;
 pub mod import;
 pub mod link;
