@@ -74,8 +74,5 @@ fn grant_from_folder(folder: &Path, access: &mut Access) -> Vec<Diagnostic> {
         let source = Source::read(path)?;
         Conf::parse(&source.text).and_then(|conf| grant(&conf, access)).map_err(|problem| source.error(problem))
     };
-    let failures = files.iter().filter_map(|path| Some((path, grant_from(path).err()?.0)));
-    failures
-        .map(|(path, fault)| Problem::new(format!("skipped: {}", fault.message), fault.help).warning_in(path))
-        .collect()
+    files.iter().filter_map(|path| grant_from(path).err()).map(Error::into_warning).collect()
 }

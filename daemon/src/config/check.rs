@@ -89,16 +89,14 @@ impl Checker<'_> {
     fn two_node(&self) -> Option<Problem> {
         let options = self.document.options();
         let (nodes, expected) = (self.document.nodes.len(), self.document.expected_votes());
-        let cause = if !options.two_node {
+        let cause = if !options.two_node || self.document.is_two_node() {
             return None;
         } else if options.tie_breaker.is_some() {
             "`auto_tie_breaker` overrides it".to_owned()
         } else if nodes != 0 && nodes != 2 {
             format!("it needs exactly two nodes, and the file lists {nodes}")
-        } else if expected > self.document.listed_votes().max(2) {
-            format!("it needs exactly two nodes, and `expected_votes` is {expected}")
         } else {
-            return None;
+            format!("it needs exactly two nodes, and `expected_votes` is {expected}")
         };
         self.at("quorum.two_node", format!("`two_node` has no effect: {cause}"), "remove `two_node`")
     }

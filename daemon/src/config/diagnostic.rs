@@ -82,6 +82,11 @@ impl Error {
     pub fn one_line(&self) -> String {
         self.0.one_line()
     }
+
+    /// For a caller that can carry on. It keeps the file's name, but not the line.
+    pub fn into_warning(self) -> Diagnostic {
+        Problem::new(self.0.message, self.0.help).warning_in(Path::new(&self.0.file))
+    }
 }
 
 /// Reads a file, but no more than one byte beyond `limit`.

@@ -130,9 +130,14 @@ impl Document {
         self.listed_votes().max(self.quorum.expected_votes.unwrap_or(0))
     }
 
-    pub fn lowest_free_id(&self) -> NodeId {
-        let mut ids = (1..).filter_map(NodeId::new);
-        ids.find(|id| !self.nodes.contains_key(id)).expect("a list is far shorter than the range of ids")
+    /// Whether `two_node` is set, and nothing in the file keeps it from taking effect.
+    pub fn is_two_node(&self) -> bool {
+        let options = self.options();
+        let seats = match self.nodes.len() as u32 {
+            0 => self.expected_votes(),
+            listed => listed + self.expected_votes() - self.listed_votes(),
+        };
+        options.two_node && options.tie_breaker.is_none() && seats == 2
     }
 
     pub fn options(&self) -> Options {

@@ -1,7 +1,11 @@
 //! `quorumctl`: the command line, and a module for each command.
 
 mod bench;
+mod check;
 mod context;
+mod import;
+mod init;
+mod keygen;
 
 use std::process::ExitCode;
 
@@ -23,6 +27,14 @@ const EXIT_STATUS: &str = "Exit status: 0 done, 1 failed, 2 usage; `status` and 
 
 #[derive(Subcommand)]
 enum Command {
+    /// Write a first config and key
+    Init(init::Args),
+    /// Make a cluster key
+    Keygen(keygen::Args),
+    /// Validate a config, and print what is in force
+    Check(check::Args),
+    /// Print a corosync.conf as TOML; what has no equivalent is named on standard error
+    Import(import::Args),
     /// Measure this node's speed
     #[command(subcommand)]
     Bench(bench::Command),
@@ -34,6 +46,10 @@ type Outcome = anyhow::Result<ExitCode>;
 pub fn main() -> ExitCode {
     let Cli { context, command } = Cli::parse();
     let outcome = match command {
+        Command::Init(args) => init::run(args, &context),
+        Command::Keygen(args) => keygen::run(args, &context),
+        Command::Check(args) => check::run(args, &context),
+        Command::Import(args) => import::run(args, &context),
         Command::Bench(command) => bench::run(command, &context),
     };
     outcome.unwrap_or_else(|error| context.fail(&error))
