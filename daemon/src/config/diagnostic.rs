@@ -162,7 +162,7 @@ impl Source {
             group = group.element(Origin::path(&file));
         }
         let rendered = Renderer::plain().render(&[group.element(Level::HELP.message(&help))]);
-        let rendered = rendered.lines().map(escape_controls).collect::<Vec<_>>().join("\n");
+        let rendered = rendered.lines().map(escape_controls).collect::<Vec<_>>().join("\n").replace("\n-->", "\n -->");
         Diagnostic { line: problem.span.map(|span| self.line_of(&span)), file, message, help, rendered }
     }
 }
