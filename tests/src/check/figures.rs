@@ -1,0 +1,74 @@
+//! G5: a stale or inquorate node never changes a quorate ring's figures.
+//!
+//! While no operator asks for anything, expected votes rise only by the votes of nodes that have been in a quorate
+//! ring, and fall only under the options that lower them.
+
+use quorum::{Request, RequestId};
+use totem::{NodeId, RingSeq};
+
+use super::past::is_operation;
+use super::{Checker, Past, Rules, Verdict, fail};
+use crate::Time;
+use crate::timeline::describe_status;
+use crate::world::{Cluster, Page};
+
+struct Baseline {
+    taken_from: Time,
+    ring: RingSeq,
+    rules: Rules,
+    /// The expected votes, with those of each node that has returned since.
+    most: u32,
+    returned: Vec<NodeId>,
+}
+
+#[derive(Default)]
+pub struct Figures {
+    baseline: Option<Baseline>,
+    /// A wish to leave acts long after it was made.
+    anyone_leaves: bool,
+}
+
+impl Checker for Figures {
+    fn asked(&mut self, _: &Cluster, _: &Past, _: NodeId, _: RequestId, request: &Request) -> Verdict {
+        self.anyone_leaves |= matches!(request, Request::Leave);
+        if is_operation(request) {
+            self.baseline = None;
+        }
+        Ok(())
+    }
+
+    fn changed(&mut self, cluster: &Cluster, past: &Past, page: &Page, _: Option<&Page>) -> Verdict {
+        let status = &page.status;
+        if status.lease.is_none() || past.force.is_some() {
+            return Ok(());
+        }
+        let claim = || format!("node {} reports {}", status.node_id, describe_status(status));
+        if !past.waives(status) && status.quorum != status.expected_votes / 2 + 1 {
+            return fail("G5 wrong quorum", claim());
+        }
+        let Some(base) = self.baseline.as_mut().filter(|base| status.ring.id.seq >= base.ring) else { return Ok(()) };
+        for id in status.ring.ids().filter(|id| !base.rules.votes.contains_key(id)) {
+            if !base.returned.contains(&id) {
+                let file = &cluster.hosts[id].file;
+                let unlisted = if file.listed.is_none() { file.votes_of(id) } else { 0 };
+                base.most += base.rules.suspended.get(&id).copied().unwrap_or(unlisted);
+                base.returned.push(id);
+            }
+        }
+        let (was, options) = (base.rules.expected(), &base.rules.options);
+        let may_fall = options.last_man_standing.is_some() || options.allow_downscale || self.anyone_leaves;
+        if status.expected_votes > base.most || (status.expected_votes < was && !may_fall) {
+            return fail("G5 figures changed", format!("{}; ring {} expected {was}", claim(), base.ring.0));
+        }
+        Ok(())
+    }
+
+    fn inspect(&mut self, _: &Cluster, past: &Past) -> Verdict {
+        let Some(quiet) = &past.quiet else { return Ok(()) };
+        if self.baseline.as_ref().is_none_or(|base| base.taken_from != quiet.since) {
+            let (rules, most) = (quiet.rules.clone(), quiet.rules.expected());
+            self.baseline = Some(Baseline { taken_from: quiet.since, ring: quiet.ring, rules, most, returned: vec![] });
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,140 @@
+//! G2: when a minority fails, survivors that reach each other keep quorum, and go on without it within 1.1 T.
+
+use quorum::{Request, RequestId};
+use totem::NodeId;
+
+use super::past::is_operation;
+use super::{Checker, Past, Rules, Verdict, fail};
+use crate::timeline::{Seconds, describe_status};
+use crate::world::{Action, Cluster, Page};
+use crate::{Time, spans};
+
+/// What a ring change may take on top of the wait for promises.
+const ROUND_TRIPS: Time = 8;
+
+/// Nodes vanished from a quiet ring, and nothing else has happened since.
+struct Crash {
+    at: Time,
+    gone: Vec<NodeId>,
+}
+
+#[derive(Default)]
+pub struct NoGap {
+    /// Members of the last quiet ring that no fault has touched since. Sorted.
+    survivors: Vec<NodeId>,
+    rules: Option<Rules>,
+    /// The start of the quiet spell that they were taken from.
+    taken_from: Option<Time>,
+    /// The whole ring, while it has been healthy and undisturbed.
+    untouched: Option<Vec<NodeId>>,
+    crash: Option<Crash>,
+}
+
+impl NoGap {
+    /// Keeps a passing group of those that are up, less both ends of any bad path within it.
+    fn weed(&mut self, cluster: &Cluster) {
+        let Some(rules) = &self.rules else { return };
+        let network = &cluster.network;
+        let mut rest: Vec<NodeId> = self.survivors.drain(..).filter(|&id| cluster.hosts[id].is_up()).collect();
+        while let Some(first) = rest.pop() {
+            let (mut group, mut next) = (vec![first], 0);
+            while let Some(&member) = group.get(next) {
+                group.extend(rest.extract_if(.., |&mut other| network.is_clean(member, other)));
+                next += 1;
+            }
+            let reaches_all = |id: &NodeId| group.iter().all(|&other| network.is_clean(*id, other));
+            let mut core: Vec<NodeId> = group.iter().copied().filter(reaches_all).collect();
+            core.sort();
+            if rules.passes(&core) {
+                self.survivors = core;
+                return;
+            }
+        }
+    }
+
+    fn disturb(&mut self, cluster: &Cluster) {
+        self.weed(cluster);
+        if self.crash.as_ref().is_some_and(|crash| crash.at != cluster.now) {
+            self.untouched = None;
+        }
+        let is_gone = |&id: &NodeId| {
+            let host = &cluster.hosts[id];
+            let is_cut_off = |&other: &NodeId| cluster.network.is_severed(id, other);
+            host.daemon.is_none() || host.is_paused() || self.survivors.iter().all(is_cut_off)
+        };
+        let gone = self.untouched.iter().flatten().copied().filter(|id| self.survivors.binary_search(id).is_err());
+        let gone: Vec<NodeId> = gone.collect();
+        self.crash = (!gone.is_empty() && gone.iter().all(is_gone)).then_some(Crash { at: cluster.now, gone });
+        if self.crash.is_none() {
+            self.untouched = None;
+        }
+    }
+
+    /// Judges a survivor's page, which has been in force up to now.
+    fn judge_failover(&self, cluster: &Cluster, page: &Page) -> Verdict {
+        let Some(Crash { at, gone }) = &self.crash else { return Ok(()) };
+        let wait = cluster.timeout * 11 / 10 + cluster.grace * 101 / 100;
+        let is_late = cluster.now > at + wait + ROUND_TRIPS * cluster.network.round_trip();
+        let can_represent = self.survivors.iter().any(|&id| page.status.ring.member(id).is_some_and(|m| !m.witness));
+        let is_old = gone.iter().any(|&id| page.status.ring.contains(id));
+        if is_late && is_old && can_represent && Rules::surely_pass(cluster, &self.survivors) {
+            let (id, gone, at) = (page.status.node_id, spans(gone.iter().copied()), Seconds(*at));
+            return fail("G2 slow failover", format!("{gone} vanished at {at}, and node {id} kept them until now"));
+        }
+        Ok(())
+    }
+}
+
+impl Checker for NoGap {
+    fn acted(&mut self, cluster: &Cluster, _: &Past, _: &Action) {
+        self.disturb(cluster);
+    }
+
+    fn ended(&mut self, cluster: &Cluster, _: &Past, _: NodeId) {
+        self.disturb(cluster);
+    }
+
+    fn asked(&mut self, _: &Cluster, _: &Past, asked: NodeId, _: RequestId, request: &Request) -> Verdict {
+        if is_operation(request) {
+            (self.untouched, self.crash) = (None, None);
+        }
+        match request {
+            Request::Leave => self.survivors.retain(|&id| id != asked),
+            Request::Remove { id: removed } => self.survivors.retain(|id| id != removed),
+            Request::Reload { settings, .. } if settings.listed => {
+                self.survivors.retain(|id| settings.nodes.contains_key(id));
+            }
+            _ => {}
+        }
+        Ok(())
+    }
+
+    fn changed(&mut self, cluster: &Cluster, past: &Past, page: &Page, previous: Option<&Page>) -> Verdict {
+        let id = page.status.node_id;
+        let Some(previous) = previous.filter(|_| self.survivors.binary_search(&id).is_ok()) else { return Ok(()) };
+        if page.until > cluster.now && previous.until >= cluster.now {
+            return self.judge_failover(cluster, previous);
+        }
+        let survivors = std::mem::take(&mut self.survivors);
+        let is_leaving = cluster.hosts[id].report(cluster.now).is_some_and(|report| report.leaving.is_some());
+        let can_represent = survivors.iter().any(|&id| previous.status.ring.member(id).is_some_and(|m| !m.witness));
+        if can_represent && !is_leaving && past.force.is_none() && Rules::surely_pass(cluster, &survivors) {
+            let (survivors, status) = (spans(survivors), describe_status(&page.status));
+            return fail("G2 gap", format!("{survivors} are well and reach each other, yet node {id} has {status}"));
+        }
+        Ok(())
+    }
+
+    fn inspect(&mut self, cluster: &Cluster, past: &Past) -> Verdict {
+        for page in self.survivors.iter().filter_map(|&id| cluster.hosts[id].page.as_ref()) {
+            self.judge_failover(cluster, page)?;
+        }
+        if let Some(quiet) = past.quiet.as_ref().filter(|quiet| self.taken_from != Some(quiet.since)) {
+            (self.survivors, self.rules) = (quiet.members.clone(), Some(quiet.rules.clone()));
+            (self.taken_from, self.crash) = (Some(quiet.since), None);
+            self.weed(cluster);
+            self.untouched = (self.survivors == quiet.members).then(|| quiet.members.clone());
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,181 @@
+//! G3: while the faults stay the same, membership settles, and a node that reaches a quorum gets a quorate ring.
+
+use quorum::Event;
+use totem::NodeId;
+
+use super::{Checker, Past, Rules, Verdict, fail};
+use crate::timeline::{Seconds, describe_status};
+use crate::world::{Cluster, DiskHealth, Host};
+use crate::{Time, spans};
+
+/// The wait after a start, the wait for promises, and time to gather.
+fn forming_time(cluster: &Cluster) -> Time {
+    5 * cluster.timeout + 2 * cluster.grace + 20 * (cluster.network.round_trip() + cluster.sync)
+}
+
+/// How long after the last disturbance rings may still change.
+pub fn settling_time(cluster: &Cluster, past: &Past) -> Time {
+    let recently = past.disturbed.saturating_sub(61 * cluster.timeout);
+    let may_back_off = past.drops.iter().any(|[third_last, ..]| third_last.is_some_and(|at| at >= recently));
+    forming_time(cluster) + if may_back_off { 9 * cluster.timeout } else { cluster.timeout }
+}
+
+/// Random loss, random delay and sick disks are faults that never stay the same.
+fn is_steady(cluster: &Cluster) -> bool {
+    let is_fitful = |host: &Host| cluster.network.is_noisy(host.id) || host.disk.health != DiskHealth::Fine;
+    !cluster.hosts.iter().any(|host| host.is_up() && is_fitful(host))
+}
+
+/// Whether nodes that have never met can find each other.
+fn can_meet(cluster: &Cluster) -> bool {
+    let unlisted = cluster.hosts.iter().any(|host| host.file.listed.is_none());
+    !(cluster.network.names_broken || (unlisted && cluster.network.multicast_dropped))
+}
+
+fn is_witness(host: &Host) -> bool {
+    host.page.as_ref().and_then(|page| page.status.ring.member(host.id)).is_none_or(|member| member.witness)
+}
+
+fn describe_all(cluster: &Cluster) -> String {
+    let describe = |host: &Host| {
+        let report = host.report(cluster.now).filter(|_| !host.is_paused())?;
+        let obstacle = report.obstacle.map_or(String::new(), |obstacle| format!(": {obstacle:?}"));
+        Some(format!("\n  node {}: {}{obstacle}", host.id, describe_status(&report.status)))
+    };
+    cluster.hosts.iter().filter_map(describe).collect()
+}
+
+/// Whether a ring of these nodes would have to be quorate.
+fn deserves_quorum(cluster: &Cluster, past: &Past, reach: &[NodeId]) -> bool {
+    let hosts = || reach.iter().map(|&id| &cluster.hosts[id]);
+    let holders: Vec<NodeId> = hosts().filter(|host| host.disk.is_founded()).map(|host| host.id).collect();
+    if holders.is_empty() {
+        let founders = || hosts().filter(|host| !host.file.join_only);
+        let votes: u32 = founders().map(|host| host.file.votes_of(host.id)).sum();
+        let passes = |host: &Host| {
+            let (options, expected) = (&host.file.options, host.file.expected_votes());
+            let whole = host.file.listed.iter().flatten().all(|id| reach.contains(id)) && votes >= expected;
+            2 * votes > expected && (whole || !options.wait_for_all.unwrap_or(options.two_node))
+        };
+        let is_first = !past.state_lost && !cluster.hosts.iter().any(|host| host.disk.is_founded());
+        return is_first && votes > 0 && founders().all(passes);
+    }
+    let is_everyone = cluster.hosts.iter().all(|host| {
+        reach.contains(&host.id) || host.disk.load().is_ok_and(|stored| stored.is_removed() || host.runs == 0)
+    });
+    let was_quorate = hosts().any(|host| host.daemon.as_ref().is_some_and(|daemon| daemon.was_quorate));
+    Rules::held_by(cluster, holders.iter().copied()).iter().all(|rules| {
+        let is_whole = rules.empty_seats == 0 && rules.votes.keys().all(|id| reach.contains(id));
+        let passes = (is_everyone && !past.state_lost) || (!rules.changing && rules.passes(&holders));
+        passes && (!rules.wait_for_all || was_quorate || (is_whole && !rules.changing))
+    })
+}
+
+fn judge_quorum(cluster: &Cluster, past: &Past) -> Verdict {
+    let has_leader = |host: &Host| host.quorate(cluster.now).is_some_and(|page| page.names_itself_leader());
+    if cluster.hosts.iter().any(has_leader) {
+        return Ok(());
+    }
+    let up = || cluster.hosts.iter().filter(|host| host.is_up());
+    let mut judged = Vec::new();
+    for hub in up().filter(|host| !is_witness(host)) {
+        let reach: Vec<NodeId> = up().map(|host| host.id).filter(|&id| cluster.network.is_clean(hub.id, id)).collect();
+        let is_listed = || {
+            let all = Rules::held_by(cluster, reach.iter().copied());
+            all.iter().all(|rules| rules.lists(hub.id))
+        };
+        if !judged.contains(&reach) && is_listed() {
+            if deserves_quorum(cluster, past, &reach) {
+                let (reach, since) = (spans(reach), Seconds(past.disturbed));
+                let text = format!("node {} has reached {reach} since {since}{}", hub.id, describe_all(cluster));
+                return fail("G3 no quorum", text);
+            }
+            judged.push(reach);
+        }
+    }
+    Ok(())
+}
+
+/// In a settled cluster members agree on their ring, and nodes that reach each other and nobody else share one.
+fn judge_rings(cluster: &Cluster, past: &Past) -> Verdict {
+    let complain = |kind, id| fail(kind, format!("around node {id}{}", describe_all(cluster)));
+    let up = || cluster.hosts.iter().filter(|host| host.is_up());
+    let page_of = |id: NodeId| cluster.hosts[id].page.as_ref().filter(|_| cluster.hosts[id].is_up());
+    for host in up().filter(|host| !is_witness(host)) {
+        let Some(page) = &host.page else { continue };
+        let (ring, network) = (&page.status.ring, &cluster.network);
+        let agrees = |id| page_of(id).is_some_and(|other| other.status.ring.id == ring.id);
+        if ring.id.representative != host.id {
+            if !agrees(ring.id.representative) {
+                return complain("G3 members disagree", host.id);
+            }
+            continue;
+        }
+        if !ring.ids().all(agrees) {
+            return complain("G3 members disagree", host.id);
+        }
+        let is_quorate = |id| cluster.hosts[id].quorate(cluster.now).is_some();
+        if is_quorate(host.id) && !ring.ids().all(is_quorate) {
+            return complain("G3 an inquorate member", host.id);
+        }
+        let island: Vec<NodeId> = up().map(|other| other.id).filter(|&id| !network.is_severed(host.id, id)).collect();
+        let fits = |&id: &NodeId| {
+            up().all(|other| match island.binary_search(&other.id) {
+                Ok(_) => network.is_clean(id, other.id),
+                Err(_) => network.is_severed(id, other.id),
+            })
+        };
+        if island.len() == ring.members.len() || !island.iter().all(fits) || !can_meet(cluster) {
+            continue;
+        }
+        let rules = host.report(cluster.now).map(Rules::of);
+        let belongs = |id: NodeId| match is_quorate(host.id) {
+            true => rules.as_ref().is_some_and(|rules| rules.lists(id)),
+            false => !past.operated && [id, host.id].iter().all(|&id| !cluster.hosts[id].file.join_only),
+        };
+        if island.iter().any(|&id| belongs(id) && !ring.contains(id)) {
+            return complain("G3 a node is left out", host.id);
+        }
+    }
+    Ok(())
+}
+
+#[derive(Default)]
+pub struct Progress {
+    /// For each judgement, the last disturbance and change that it has covered.
+    quorum_judged: Option<(Time, Time)>,
+    rings_judged: Option<(Time, Time)>,
+}
+
+impl Checker for Progress {
+    fn told(&mut self, cluster: &Cluster, past: &Past, id: NodeId, event: &Event) -> Verdict {
+        let Event::Ring { ring, .. } = event else { return Ok(()) };
+        if cluster.now > past.disturbed + settling_time(cluster, past) && is_steady(cluster) {
+            let (members, since) = (spans(ring.ids()), Seconds(past.disturbed));
+            return fail("G3 does not settle", format!("node {id} installs {members}; the faults date from {since}"));
+        }
+        Ok(())
+    }
+
+    fn inspect(&mut self, cluster: &Cluster, past: &Past) -> Verdict {
+        let (calm, state) = (cluster.now - past.disturbed, Some((past.disturbed, past.changed)));
+        if calm < forming_time(cluster) || self.rings_judged == state || !is_steady(cluster) {
+            return Ok(());
+        }
+        if self.quorum_judged != state && can_meet(cluster) {
+            self.quorum_judged = state;
+            judge_quorum(cluster, past)?;
+        }
+        // A ring that began to form within the bound takes a moment to reach every member.
+        if calm > settling_time(cluster, past) && cluster.now - past.changed > cluster.timeout / 2 {
+            self.rings_judged = state;
+            if let Some(host) =
+                cluster.hosts.iter().find(|h| h.daemon.as_ref().is_some_and(|d| d.stopping && !d.paused))
+            {
+                return fail("G3 does not stop", format!("node {} still runs", host.id));
+            }
+            judge_rings(cluster, past)?;
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,278 @@
+//! The faults that a schedule draws from, and their repair.
+
+use std::rc::Rc;
+use std::time::Duration;
+
+use totem::NodeId;
+
+use super::{Dice, Director};
+use crate::check::Verdict;
+use crate::setup::File;
+use crate::world::{Action, DiskHealth, EVERY_LINK, Host, NetworkFault, Noise};
+
+#[derive(Clone, Copy, Debug)]
+pub enum Fault {
+    Crash,
+    CrashMany,
+    Restart,
+    Stop,
+    Pause,
+    Stall,
+    Isolate,
+    Split,
+    CutPair,
+    CutOneWay,
+    /// Cuts about half of all paths.
+    Tangle,
+    Flap,
+    Loss,
+    Delay,
+    Link,
+    Switch,
+    Disk,
+    Wipe,
+    Renumber,
+    Repair,
+}
+
+impl Fault {
+    pub const WEIGHTS: [(u32, Self); 19] = [
+        (8, Self::Crash),
+        (3, Self::CrashMany),
+        (6, Self::Restart),
+        (5, Self::Stop),
+        (3, Self::Pause),
+        (3, Self::Stall),
+        (5, Self::Isolate),
+        (8, Self::Split),
+        (4, Self::CutPair),
+        (4, Self::CutOneWay),
+        (4, Self::Tangle),
+        (1, Self::Flap),
+        (3, Self::Loss),
+        (3, Self::Delay),
+        (2, Self::Link),
+        (1, Self::Switch),
+        (4, Self::Disk),
+        (3, Self::Wipe),
+        (1, Self::Renumber),
+    ];
+}
+
+impl Director<'_> {
+    pub(super) fn inflict(&mut self, fault: Fault) -> Verdict {
+        let (id, timeout) = (self.victim(), Duration::from_nanos(self.timeout));
+        match fault {
+            Fault::Crash => self.crash(id),
+            Fault::CrashMany => {
+                let all = self.rng.percent(30);
+                let ids = if all { self.world.cluster.hosts.ids().collect() } else { self.some_hosts() };
+                ids.into_iter().try_for_each(|id| self.crash(id))
+            }
+            Fault::Restart => self.crash(id).and_then(|()| self.start(id)),
+            Fault::Stop if self.rng.percent(70) => self.world.apply(Action::Stop(id)),
+            Fault::Stop => self.some_hosts().into_iter().try_for_each(|id| self.world.apply(Action::Stop(id))),
+            Fault::Pause => self.world.apply(Action::Pause(id)),
+            Fault::Stall => {
+                self.world.apply(Action::Pause(id))?;
+                self.pass_a_moment()?;
+                self.world.apply(Action::Resume(id))
+            }
+            Fault::Isolate => self.isolate(id),
+            Fault::Split => self.split(),
+            Fault::CutPair => {
+                let other = self.any_host();
+                self.network(NetworkFault::Split(vec![vec![id], vec![other]]))
+            }
+            Fault::CutOneWay => {
+                let (mut from, mut to) = (vec![id], self.some_hosts());
+                if self.rng.bool() {
+                    std::mem::swap(&mut from, &mut to);
+                }
+                let links = [EVERY_LINK, EVERY_LINK, 1][self.rng.usize(..3)];
+                self.network(NetworkFault::CutOneWay(from, to, links))
+            }
+            Fault::Tangle => self.tangle(),
+            Fault::Flap => (0..self.rng.u32(2..6)).try_for_each(|_| {
+                self.isolate(id)?;
+                self.pass_timeouts(0, 2)?;
+                self.network(NetworkFault::Heal)?;
+                self.pass_a_moment()
+            }),
+            Fault::Loss => {
+                let lost = self.rng.weighted(&[(2, 50), (2, 200), (2, 500), (1, 800)]);
+                self.add_noise(id, Noise { lost, ..Noise::default() })
+            }
+            Fault::Delay => {
+                let late = self.rng.weighted(&[(1, 30), (1, 300), (1, 1000)]);
+                let delay = self.rng.weighted(&[(2, timeout / 8), (2, timeout / 2), (1, timeout * 3)]);
+                self.add_noise(id, Noise { lost: 0, late, delay })
+            }
+            Fault::Link => {
+                let (ids, link) = (self.some_hosts(), self.rng.u8(..self.world.cluster.network.layout.links));
+                let unplug = self.rng.bool();
+                self.network(if unplug {
+                    NetworkFault::Unplug(ids, link)
+                } else {
+                    NetworkFault::InterfaceDown(vec![id], link)
+                })
+            }
+            Fault::Switch => {
+                let faults = [NetworkFault::DropMulticast, NetworkFault::Mtu(1280), NetworkFault::BreakNames];
+                let fault = faults[self.rng.usize(..faults.len())].clone();
+                self.network(fault)
+            }
+            Fault::Disk => {
+                let slow = DiskHealth::Slow(timeout * self.rng.u32(1..8) / 2);
+                let health = self.rng.weighted(&[(1, slow), (1, DiskHealth::Failing), (1, DiskHealth::Hung)]);
+                self.world.apply(Action::Disk(id, health))
+            }
+            Fault::Wipe => self.wipe(id),
+            Fault::Renumber => self.renumber(),
+            Fault::Repair => self.repair_something(),
+        }
+    }
+
+    /// What becomes of a node that a trap has frozen in the middle of a step.
+    pub(super) fn strike(&mut self, id: NodeId) -> Verdict {
+        match self.rng.u8(..10) {
+            0 | 1 => return self.crash(id),
+            2 => return self.inflict(Fault::CrashMany),
+            3 => return self.crash(id).and_then(|()| self.start(id)),
+            4 => return self.pass_a_moment(),
+            5 => self.pass_timeouts(1, 3)?,
+            6 | 7 => self.isolate(id)?,
+            _ => self.split()?,
+        }
+        self.world.apply(Action::Resume(id))?;
+        self.pass_a_moment()
+    }
+
+    /// Often a representative or a leader, whose failure is the hardest.
+    fn victim(&mut self) -> NodeId {
+        let is_chief = |host: &Host| {
+            let chief =
+                |page: &crate::world::Page| page.names_itself_leader() || page.status.ring.id.representative == host.id;
+            host.is_up() && host.page.as_ref().is_some_and(chief)
+        };
+        let found = if self.rng.percent(30) { self.pick(is_chief) } else { self.pick(|host| host.daemon.is_some()) };
+        found.unwrap_or_else(|| self.any_host())
+    }
+
+    fn some_hosts(&mut self) -> Vec<NodeId> {
+        self.world.cluster.hosts.ids().filter(|_| self.rng.bool()).collect()
+    }
+
+    fn others(&self, ids: &[NodeId]) -> Vec<NodeId> {
+        self.world.cluster.hosts.ids().filter(|id| !ids.contains(id)).collect()
+    }
+
+    fn crash(&mut self, id: NodeId) -> Verdict {
+        self.world.apply(if self.rng.percent(70) { Action::Kill(id) } else { Action::PowerOff(id) })
+    }
+
+    /// A spare host starts only once somebody has tried to add it.
+    pub(super) fn start(&mut self, id: NodeId) -> Verdict {
+        let host = &self.world.cluster.hosts[id];
+        let is_wanted = id.get() as usize <= self.founders || host.runs > 0 || self.world.checks.past.operated;
+        if is_wanted && host.daemon.is_none() { self.world.apply(Action::Start(id)) } else { Ok(()) }
+    }
+
+    fn isolate(&mut self, id: NodeId) -> Verdict {
+        self.network(NetworkFault::Split(vec![vec![id], self.others(&[id])]))
+    }
+
+    fn split(&mut self) -> Verdict {
+        let side = self.some_hosts();
+        let sides = vec![self.others(&side), side];
+        let afresh = self.rng.percent(75);
+        self.network(if afresh { NetworkFault::Resplit(sides) } else { NetworkFault::Split(sides) })
+    }
+
+    fn tangle(&mut self) -> Verdict {
+        let share = self.rng.u32(30..85);
+        self.network(NetworkFault::Resplit(Vec::new()))?;
+        for id in self.world.cluster.hosts.ids() {
+            let cut: Vec<_> =
+                self.world.cluster.hosts.ids().filter(|&other| other > id && self.rng.percent(share)).collect();
+            if !cut.is_empty() {
+                self.network(NetworkFault::Split(vec![vec![id], cut]))?;
+            }
+        }
+        if self.rng.bool() && !self.world.is_trapped() { self.pass_timeouts(2, 7) } else { Ok(()) }
+    }
+
+    fn add_noise(&mut self, id: NodeId, noise: Noise) -> Verdict {
+        let ids = if self.rng.percent(60) { vec![id] } else { self.others(&[]) };
+        self.network(NetworkFault::Noise(ids, noise))
+    }
+
+    /// Where the hosts without a record could found a second cluster, the operator uses `reset`, as the manual says.
+    pub(super) fn wipe(&mut self, id: NodeId) -> Verdict {
+        let hosts = &self.world.cluster.hosts;
+        if !hosts.iter().any(|host| host.id != id && host.disk.is_founded()) {
+            return Ok(());
+        }
+        let blank = hosts.iter().take(self.founders).filter(|host| host.id == id || !host.disk.is_founded());
+        let votes: u32 = blank.map(|host| self.founding.votes_of(host.id)).sum();
+        let could_found = 2 * votes >= self.founding.expected_votes() || self.founding.options.two_node;
+        let own = hosts[id].file.clone();
+        self.crash(id)?;
+        if could_found || self.rng.percent(25) {
+            self.world.apply(Action::Reset(id))?;
+        } else {
+            let founder = id.get() as usize <= self.founders && self.rng.bool();
+            let file = if founder {
+                File { key: own.key.clone(), ..(*self.founding).clone() }
+            } else {
+                File { join_only: true, ..(*own).clone() }
+            };
+            self.world.edit(id, Rc::new(file));
+            self.world.apply(Action::Wipe(id))?;
+        }
+        if self.rng.bool() { self.start(id) } else { Ok(()) }
+    }
+
+    /// Nodes find each other again by their files, so those must be complete.
+    fn renumber(&mut self) -> Verdict {
+        if self.world.checks.past.operated || self.world.cluster.network.layout.subnet > 100 {
+            return Ok(());
+        }
+        let ids = self.world.cluster.hosts.ids();
+        self.world.apply_to(ids.clone(), Action::Kill)?;
+        self.network(NetworkFault::Renumber)?;
+        ids.into_iter().try_for_each(|id| self.start(id))
+    }
+
+    fn repair_host(&mut self, id: NodeId) -> Verdict {
+        if self.world.cluster.hosts[id].disk.health != DiskHealth::Fine {
+            self.world.apply(Action::Disk(id, DiskHealth::Fine))?;
+        }
+        if self.world.cluster.hosts[id].is_paused() {
+            self.world.apply(Action::Resume(id))?;
+        }
+        self.start(id)
+    }
+
+    fn repair_network(&mut self) -> Verdict {
+        for link in 0..self.world.cluster.network.layout.links {
+            let down = self.world.cluster.network.down_on(link);
+            if !down.is_empty() {
+                self.network(NetworkFault::InterfaceUp(down, link))?;
+            }
+        }
+        self.network(NetworkFault::Heal)
+    }
+
+    fn repair_something(&mut self) -> Verdict {
+        match self.pick(|host| !host.is_up() || host.disk.health != DiskHealth::Fine) {
+            Some(id) if self.rng.percent(70) => self.repair_host(id),
+            _ => self.repair_network(),
+        }
+    }
+
+    pub(super) fn repair_all(&mut self) -> Verdict {
+        self.repair_network()?;
+        self.world.cluster.hosts.ids().try_for_each(|id| self.repair_host(id))
+    }
+}

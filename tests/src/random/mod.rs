@@ -1,0 +1,218 @@
+//! Random schedules: storms of faults and operations, with calms between them in which the cluster must recover.
+//!
+//! Each seed uses only some kinds of faults, so that rare combinations are not drowned by the common ones.
+
+mod clients;
+mod cluster;
+mod faults;
+mod operations;
+
+use std::rc::Rc;
+
+use fastrand::Rng;
+use totem::NodeId;
+
+use self::clients::Clients;
+use self::faults::Fault;
+use self::operations::Operation;
+use crate::Time;
+use crate::check::{Verdict, settling_time};
+use crate::setup::File;
+use crate::sweep::{Outcome, conduct};
+use crate::timeline::Detail;
+use crate::world::{Action, Cue, Host, NetworkFault, Point, Trap, World};
+
+/// The least length of a run, in timeouts.
+const LENGTH: Time = 60;
+/// No storm begins after this many timeouts.
+const LAST_STORM: Time = 44;
+
+pub trait Dice {
+    fn percent(&mut self, chance: u32) -> bool;
+    fn weighted<T: Clone>(&mut self, choices: &[(u32, T)]) -> T;
+}
+
+impl Dice for Rng {
+    fn percent(&mut self, chance: u32) -> bool {
+        self.u32(..100) < chance
+    }
+
+    fn weighted<T: Clone>(&mut self, choices: &[(u32, T)]) -> T {
+        let mut left = self.u32(..choices.iter().map(|(weight, _)| weight).sum::<u32>());
+        let is_chosen = |(weight, _): &&(u32, T)| left.checked_sub(*weight).map(|rest| left = rest).is_none();
+        choices.iter().find(is_chosen).expect("the draw is below the sum").1.clone()
+    }
+}
+
+#[derive(Clone, Copy, Debug)]
+enum Move {
+    Fault(Fault),
+    Operation(Operation),
+}
+
+struct Director<'a> {
+    world: &'a mut World,
+    rng: Rng,
+    /// What this seed draws from, with weights.
+    moves: Vec<(u32, Move)>,
+    /// The share of moves that are followed by a fault in the middle of a step.
+    traps: u32,
+    /// The founding file, and the hosts that it covers.
+    founding: Rc<File>,
+    founders: usize,
+    timeout: Time,
+    clients: Clients,
+    /// Files that were on some host once.
+    old_files: Vec<Rc<File>>,
+}
+
+pub fn play(seed: u64, detail: Detail) -> Outcome {
+    // Neighbouring seeds of the generator give related draws.
+    let mut rng = Rng::with_seed(Rng::with_seed(seed).u64(..));
+    let operated = rng.percent(55);
+    let spares = if operated { rng.weighted(&[(3, 0), (2, 1), (1, 2)]) } else { 0 };
+    let (layout, wire, file) = cluster::draw(&mut rng, spares);
+    let mut moves = Vec::new();
+    moves.extend(Fault::WEIGHTS.map(|(weight, fault)| (weight, Move::Fault(fault))));
+    moves.extend(Operation::WEIGHTS.map(|(weight, op)| (weight * u32::from(operated), Move::Operation(op))));
+    moves.iter_mut().for_each(|(weight, _)| *weight *= rng.weighted(&[(5, 0), (4, 1), (1, 4)]));
+    moves.push((moves.iter().map(|(weight, _)| weight).sum::<u32>() / 3 + 1, Move::Fault(Fault::Repair)));
+
+    let mut world = World::new(rng.u64(..), layout.clone(), wire.clone(), file.clone(), detail);
+    world.note(Detail::Story, None, || format!("seed {seed}: {layout:?} {wire:?} {file:?}"));
+    let timeout = world.cluster.timeout;
+    world.cluster.sync = timeout / rng.weighted(&[(2, 2_000), (2, 200), (1, 25)]);
+    conduct(world, |world| {
+        let (traps, clients) = (rng.weighted(&[(1, 0), (2, 25), (2, 70)]), Clients::draw(&mut rng));
+        let (founding, founders) = (Rc::new(file), layout.hosts - spares);
+        Director { world, rng, moves, traps, founding, founders, timeout, clients, old_files: Vec::new() }.direct()
+    })
+}
+
+impl Director<'_> {
+    fn direct(&mut self) -> Verdict {
+        self.begin()?;
+        while self.world.now() < LAST_STORM * self.timeout {
+            for _ in 0..self.rng.weighted(&[(3, 1), (3, 2), (3, 4), (2, 8), (1, 16)]) {
+                self.make_move()?;
+            }
+            if self.rng.percent(45) {
+                self.repair_all()?;
+            }
+            match self.rng.percent(12) {
+                true => self.settle()?,
+                false => self.pass_timeouts(1, 4)?,
+            }
+        }
+        self.repair_all()?;
+        self.settle()?;
+        self.read_back()?;
+        self.world.run_for((LENGTH * self.timeout).saturating_sub(self.world.now()).max(self.timeout))
+    }
+
+    fn begin(&mut self) -> Verdict {
+        self.prepare_spares();
+        // Either node of such a pair may found alone, and a cluster is to be founded once.
+        let options = &self.founding.options;
+        let calmly = (options.two_node && options.wait_for_all == Some(false)) || self.rng.percent(60);
+        let mut founders: Vec<NodeId> = self.world.cluster.hosts.ids().take(self.founders).collect();
+        self.rng.shuffle(&mut founders);
+        for id in founders {
+            if calmly {
+                self.world.apply(Action::Start(id))?;
+                self.world.run_for(self.rng.u64(..self.timeout / 100))?;
+            } else if self.rng.percent(85) {
+                self.with_trap(|director| director.world.apply(Action::Start(id)))?;
+            }
+        }
+        if calmly { self.pass_timeouts(2, 4) } else { Ok(()) }
+    }
+
+    fn make_move(&mut self) -> Verdict {
+        match self.rng.weighted(&self.moves) {
+            Move::Fault(fault) => self.with_trap(|director| director.inflict(fault)),
+            Move::Operation(operation) => self.with_trap(|director| director.operate(operation)),
+        }
+    }
+
+    /// Acts, then either waits a little, or strikes in the middle of what follows.
+    fn with_trap(&mut self, act: impl FnOnce(&mut Self) -> Verdict) -> Verdict {
+        if !self.rng.percent(self.traps) {
+            act(self)?;
+            return self.pass_a_moment();
+        }
+        let (cue, most_skipped) = self.rng.weighted(&[
+            (3, (Cue::AnyStep, 10 * self.founders as u32)),
+            (3, (Cue::InstallsRing, 2)),
+            (1, (Cue::GainsQuorum, 2)),
+            (3, (Cue::StartsWrite, 2 * self.founders as u32)),
+            (3, (Cue::FinishesWrite, 2 * self.founders as u32)),
+        ]);
+        let skip = [0, self.rng.u32(..=most_skipped)][self.rng.usize(..2)];
+        let sent = self.rng.usize(..=self.founders);
+        let point = self.rng.weighted(&[
+            (1, Point::BeforePublishing),
+            (1, Point::AfterSending(0)),
+            (2, Point::AfterSending(sent)),
+        ]);
+        self.world.set_trap(Trap { cue, skip, point });
+        act(self)?;
+        self.serve_clients()?;
+        self.world.run_for(self.timeout * 3 / 2 + self.world.cluster.grace)?;
+        match self.world.clear_trap() {
+            Some(id) => self.strike(id),
+            None => Ok(()),
+        }
+    }
+
+    /// No time, a few packets' time, part of a timeout, or just about when promises run out.
+    fn pass_a_moment(&mut self) -> Verdict {
+        let cluster = &self.world.cluster;
+        let (timeout, exchange) = (self.timeout, 4 * (cluster.network.round_trip() + cluster.sync));
+        let expiry = timeout * 8 / 10 + cluster.grace;
+        let (least, spread) =
+            self.rng.weighted(&[(1, (0, 0)), (3, (0, exchange)), (3, (0, timeout)), (2, (expiry, timeout * 3 / 10))]);
+        let span = least + self.rng.u64(..=spread);
+        self.pass(span)
+    }
+
+    fn pass_timeouts(&mut self, least: Time, most: Time) -> Verdict {
+        let span = self.rng.u64(least * self.timeout..most * self.timeout);
+        self.pass(span)
+    }
+
+    /// Lets time pass, with clients at work.
+    fn pass(&mut self, span: Time) -> Verdict {
+        let until = self.world.now() + span;
+        while self.world.now() < until && !self.world.is_trapped() {
+            self.serve_clients()?;
+            self.world.run_for(self.rng.u64(1..2 * self.timeout).min(until - self.world.now()))?;
+        }
+        Ok(())
+    }
+
+    /// Keeps the faults as they are, until the cluster must have settled and has had time to show that it has not.
+    fn settle(&mut self) -> Verdict {
+        loop {
+            let (cluster, past) = (&self.world.cluster, &self.world.checks.past);
+            let until = past.disturbed + settling_time(cluster, past) + 2 * cluster.timeout;
+            match until.saturating_sub(cluster.now) {
+                0 => return Ok(()),
+                left => self.pass(left)?,
+            }
+        }
+    }
+
+    fn network(&mut self, fault: NetworkFault) -> Verdict {
+        self.world.apply(Action::Network(fault))
+    }
+
+    fn pick(&mut self, wanted: impl Fn(&Host) -> bool) -> Option<NodeId> {
+        let hosts = self.world.cluster.hosts.iter().filter(|host| wanted(host)).map(|host| host.id);
+        self.rng.choice(hosts.collect::<Vec<_>>())
+    }
+
+    fn any_host(&mut self) -> NodeId {
+        crate::node(self.rng.usize(1..=self.world.cluster.network.layout.hosts))
+    }
+}

@@ -1,0 +1,180 @@
+//! What operators and accidents do to the world.
+
+use std::rc::Rc;
+use std::time::Duration;
+
+use quorum::{Node, Request, RequestId, Seed};
+use totem::NodeId;
+
+use super::agenda::Due;
+use super::clock::Clock;
+use super::host::{Daemon, Holder, Input};
+use super::{DiskHealth, NetworkFault, World};
+use crate::check::{Verdict, fail};
+use crate::setup::File;
+use crate::timeline::{Detail, debug, describe_request};
+use crate::{Time, nanos};
+
+/// Each is harmless where it does not apply, such as `Stop` on a host that is down.
+#[derive(Clone, Debug)]
+pub enum Action {
+    /// Kills a daemon that still runs.
+    Start(NodeId),
+    Stop(NodeId),
+    /// The process dies; its page and its holders stay.
+    Kill(NodeId),
+    /// The machine dies, and its clock starts afresh.
+    PowerOff(NodeId),
+    Pause(NodeId),
+    Resume(NodeId),
+    /// Empties the state folder of a host whose daemon is down.
+    Wipe(NodeId),
+    /// `quorumctl reset` there.
+    Reset(NodeId),
+    Disk(NodeId, DiskHealth),
+    Network(NetworkFault),
+}
+
+impl World {
+    pub fn apply(&mut self, action: Action) -> Verdict {
+        self.note(Detail::Story, None, || debug(&action));
+        let repairs = matches!(
+            action,
+            Action::Start(_)
+                | Action::Resume(_)
+                | Action::Disk(_, DiskHealth::Fine)
+                | Action::Network(NetworkFault::Heal | NetworkFault::InterfaceUp(..))
+        );
+        self.counts.faults += u64::from(!repairs);
+        let now = self.now();
+        match action {
+            Action::Start(id) | Action::Kill(id) => self.end_daemon(id),
+            Action::Stop(id) => self.cluster.hosts[id].daemon.iter_mut().for_each(|daemon| daemon.stopping = true),
+            Action::PowerOff(id) => {
+                self.end_daemon(id);
+                let host = &mut self.cluster.hosts[id];
+                (host.page, host.holders, host.clock) = (None, Vec::new(), Clock::draw(&mut self.rng, now));
+            }
+            Action::Pause(id) => self.cluster.hosts[id].daemon.iter_mut().for_each(|daemon| daemon.paused = true),
+            Action::Resume(_) => {}
+            Action::Wipe(id) | Action::Reset(id) if self.cluster.hosts[id].daemon.is_some() => return Ok(()),
+            Action::Wipe(id) => self.cluster.hosts[id].disk.wipe(),
+            Action::Reset(id) => self.cluster.hosts[id].disk.reset(),
+            Action::Disk(id, health) => {
+                self.cluster.hosts[id].disk.health = health;
+                self.agenda.add(now, Due::Disk(id));
+            }
+            Action::Network(ref fault) => {
+                self.cluster.network.apply(fault);
+                if self.cluster.network.layout.named && matches!(fault, NetworkFault::Heal | NetworkFault::Renumber) {
+                    self.cluster.hosts.ids().for_each(|id| self.resolve_soon(id));
+                }
+            }
+        }
+        self.checks.acted(&self.cluster, &action);
+        match action {
+            Action::Start(id) => self.start(id),
+            Action::Stop(id) => self.deliver(id, Input::Stop),
+            Action::Resume(id) => self.resume(id),
+            _ => Ok(()),
+        }
+    }
+
+    pub fn apply_to(&mut self, ids: impl IntoIterator<Item = NodeId>, action: fn(NodeId) -> Action) -> Verdict {
+        ids.into_iter().try_for_each(|id| self.apply(action(id)))
+    }
+
+    /// Rewrites a host's file.
+    pub fn edit(&mut self, id: NodeId, file: Rc<File>) {
+        self.note(Detail::Reasons, Some(id), || format!("has {file:?}"));
+        self.cluster.timeout = self.cluster.timeout.max(nanos(file.options.token_timeout));
+        self.cluster.grace = self.cluster.grace.max(nanos(file.options.stop_grace));
+        self.cluster.hosts[id].file = file;
+    }
+
+    /// Sends a client's request; `None` if no daemon runs there. The answer turns up in `answers`.
+    pub fn ask(&mut self, id: NodeId, request: Request) -> Verdict<Option<RequestId>> {
+        if self.cluster.hosts[id].daemon.is_none() {
+            return Ok(None);
+        }
+        self.requests += 1;
+        let number = RequestId(self.requests);
+        self.note(Detail::Story, Some(id), || format!("#{} {}", number.0, describe_request(&request)));
+        self.checks.asked(&self.cluster, id, number, &request)?;
+        self.deliver(id, Input::Request(number, Box::new(request)))?;
+        Ok(Some(number))
+    }
+
+    /// The request that applies this host's file.
+    pub fn reload_request(&self, id: NodeId, dry_run: bool, by_signal: bool) -> Request {
+        let settings = self.cluster.hosts[id].file.settings(id, &self.cluster.network.layout);
+        Request::Reload { settings, dry_run, by_signal }
+    }
+
+    /// Starts a holder, if the node has what it is to hold.
+    pub fn hold(&mut self, id: NodeId, of_leadership: bool, takes_to_stop: Duration) -> Verdict {
+        let (now, host) = (self.cluster.now, &mut self.cluster.hosts[id]);
+        host.holders.retain(|holder| !holder.stopping || holder.ends > now);
+        let Some(page) = host.quorate(now).filter(|_| host.is_up()) else { return Ok(()) };
+        let takes = nanos(takes_to_stop);
+        let mut holder = Holder {
+            of_leadership,
+            run: host.runs,
+            saw: page.status.clone(),
+            ends: now,
+            takes_to_stop: takes,
+            stopping: false,
+        };
+        if holder.follow(page, false, &host.clock, now) {
+            return Ok(());
+        }
+        host.holders.push(holder);
+        let held = if of_leadership { "leadership" } else { "quorum" };
+        self.note(Detail::Story, Some(id), || format!("a holder of {held} starts; it takes {takes_to_stop:?} to stop"));
+        self.deliver(id, Input::Holders)
+    }
+
+    fn start(&mut self, id: NodeId) -> Verdict {
+        let host = &mut self.cluster.hosts[id];
+        let stored = host.disk.load().or_else(|error| fail("state unreadable", format!("node {id}: {error}")))?;
+        if stored.is_removed() || !host.file.covers(id) {
+            self.note(Detail::Story, Some(id), || "refuses to start".into());
+            return Ok(());
+        }
+        let read_at = host.clock.read(self.cluster.now);
+        let config = host.file.config(id, &self.cluster.network.layout);
+        host.daemon = Some(Daemon {
+            node: Box::new(Node::new(config, stored, Seed(self.rng.u64(..)), read_at)),
+            paused: false,
+            stopping: false,
+            was_quorate: false,
+            read_at,
+            inbox: Vec::new(),
+            interrupted: false,
+            unsent: Vec::new(),
+            timer: Time::MAX,
+        });
+        (host.runs, host.page) = (host.runs + 1, None);
+        self.resolve_soon(id);
+        self.finish_step(id, Default::default())
+    }
+
+    pub(super) fn end_daemon(&mut self, id: NodeId) {
+        let host = &mut self.cluster.hosts[id];
+        let Some(daemon) = host.daemon.take() else { return };
+        for input in daemon.inbox {
+            if let Input::Packet(slot) = input {
+                self.agenda.take(slot);
+            }
+        }
+        host.disk.interrupt(&mut self.rng);
+        host.holders.iter_mut().for_each(|holder| holder.stop(self.cluster.now));
+        self.checks.ended(&self.cluster, id);
+    }
+
+    pub(super) fn resolve_soon(&mut self, id: NodeId) {
+        if self.cluster.network.layout.named {
+            self.agenda.add(self.cluster.now + self.rng.u64(..self.cluster.timeout / 20), Due::Names(id));
+        }
+    }
+}

@@ -1,0 +1,115 @@
+//! A host's state file, byte for byte, with the one write that may be under way.
+
+use std::time::Duration;
+
+use fastrand::Rng;
+use quorum::journal::{self, Journal};
+use quorum::{Stored, Write, WriteKind};
+
+use crate::{Time, nanos};
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum DiskHealth {
+    #[default]
+    Fine,
+    /// A write takes up to this long.
+    Slow(Duration),
+    /// Writes fail, having done nothing, a part or all.
+    Failing,
+    /// Writes do not return until the health changes.
+    Hung,
+}
+
+#[derive(Default)]
+pub struct Disk {
+    pub health: DiskHealth,
+    /// What would survive a loss of power.
+    file: Option<Vec<u8>>,
+    /// `None` where the node may not append: at a start, and after a failure.
+    journal: Option<Journal>,
+    under_way: Option<(Write, Time)>,
+}
+
+impl Disk {
+    pub fn load(&self) -> Result<Stored, String> {
+        let Some(file) = &self.file else { return Ok(Stored::default()) };
+        let contents = journal::read(file).map_err(|damage| damage.to_string())?;
+        Stored::from_entries(contents.entries).map_err(|error| error.to_string())
+    }
+
+    pub fn bytes(&self) -> Option<&[u8]> {
+        self.file.as_deref()
+    }
+
+    pub fn is_founded(&self) -> bool {
+        self.load().is_ok_and(|stored| stored.is_founded())
+    }
+
+    pub fn is_idle(&self) -> bool {
+        self.under_way.is_none()
+    }
+
+    /// When the write will be done.
+    pub(super) fn start(&mut self, write: Write, now: Time, sync: Time, rng: &mut Rng) -> Result<Time, &'static str> {
+        if self.under_way.is_some() {
+            return Err("a write began while another was under way");
+        }
+        if write.kind == WriteKind::Append && self.journal.is_none() {
+            return Err("an append came first in a run, or after a failure");
+        }
+        let longest = if let DiskHealth::Slow(longest) = self.health { nanos(longest) } else { sync };
+        let done = now + rng.u64(longest / 8..=longest);
+        self.under_way = Some((write, done));
+        Ok(done)
+    }
+
+    /// Ends the write if it is due, and says whether it is durable.
+    pub(super) fn finish(&mut self, now: Time, rng: &mut Rng) -> Option<bool> {
+        self.under_way.as_ref().filter(|(_, done)| *done <= now && self.health != DiskHealth::Hung)?;
+        let durable = self.health != DiskHealth::Failing;
+        if durable {
+            self.store(|_| {})
+        } else {
+            self.interrupt(rng)
+        }
+        Some(durable)
+    }
+
+    /// Leaves any write undone, done or torn.
+    pub(super) fn interrupt(&mut self, rng: &mut Rng) {
+        match rng.u8(..4) {
+            0 => self.under_way = None,
+            1 => self.store(|frame| frame.truncate(rng.usize(..frame.len()))),
+            2 => self.store(|frame| {
+                let hole = rng.usize(..frame.len());
+                frame[hole..].iter_mut().take(rng.usize(1..512)).for_each(|byte| *byte = 0);
+            }),
+            _ => self.store(|_| {}),
+        }
+        self.journal = None;
+    }
+
+    pub(super) fn wipe(&mut self) {
+        self.file = None;
+    }
+
+    pub(super) fn reset(&mut self) {
+        self.file = Some(Journal::create(&Stored::reset_entry()).1);
+    }
+
+    /// A replacement is atomic, so only an append can be torn.
+    fn store(&mut self, tear: impl FnOnce(&mut Vec<u8>)) {
+        let Some((write, _)) = self.under_way.take() else { return };
+        if let (WriteKind::Append, Some(journal), Some(file)) = (write.kind, &mut self.journal, &mut self.file) {
+            // The last append's mark becomes durable only with this one.
+            let header = journal.header();
+            file[..header.len()].copy_from_slice(&header);
+            let (_, mut frame) = journal.append(&write.entry);
+            tear(&mut frame);
+            file.extend(frame);
+        } else {
+            let (journal, file) = Journal::create(&write.entry);
+            (self.journal, self.file) = (Some(journal), Some(file));
+        }
+    }
+}

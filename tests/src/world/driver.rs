@@ -1,0 +1,310 @@
+//! Drives a node as the daemon does: handle an input, publish the status, then write and send.
+
+use std::mem;
+
+use quorum::{Event, Reply, Status};
+use totem::NodeId;
+
+use super::agenda::Due;
+use super::host::{Daemon, Input, Page};
+use super::network::Datagram;
+use super::{Action, World};
+use crate::Time;
+use crate::check::{Verdict, fail};
+use crate::timeline::{Detail, Seconds, debug, describe_reply, describe_status, describe_value};
+
+/// The packets that a socket holds for a paused daemon.
+const SOCKET_BUFFER: usize = 200;
+/// No step sends this many batches.
+const ENDLESS: usize = 1_000_000;
+
+/// What a step must do to spring a trap.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Cue {
+    #[default]
+    AnyStep,
+    InstallsRing,
+    GainsQuorum,
+    StartsWrite,
+    FinishesWrite,
+}
+
+/// How far the step gets.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Point {
+    BeforePublishing,
+    AfterSending(usize),
+}
+
+/// Freezes a node in the middle of a step.
+#[derive(Clone, Copy, Debug)]
+pub struct Trap {
+    pub cue: Cue,
+    /// How many such steps pass first.
+    pub skip: u32,
+    pub point: Point,
+}
+
+impl World {
+    fn daemon(&mut self, id: NodeId) -> &mut Daemon {
+        self.cluster.hosts[id].daemon.as_mut().expect("only a running daemon takes steps")
+    }
+
+    pub(super) fn deliver(&mut self, id: NodeId, input: Input) -> Verdict {
+        match (&mut self.cluster.hosts[id].daemon, input) {
+            (Some(daemon), input) if !daemon.paused => {
+                let cue = if matches!(input, Input::Written { .. }) { Cue::FinishesWrite } else { Cue::AnyStep };
+                self.handle(id, input);
+                return self.finish_step(id, cue);
+            }
+            (Some(daemon), input) if daemon.inbox.len() < SOCKET_BUFFER || !matches!(input, Input::Packet(_)) => {
+                daemon.inbox.push(input);
+            }
+            (_, Input::Packet(slot)) => drop(self.agenda.take(slot)),
+            _ => {}
+        }
+        Ok(())
+    }
+
+    pub(super) fn wake(&mut self, id: NodeId) -> Verdict {
+        let (now, host) = (self.cluster.now, &mut self.cluster.hosts[id]);
+        let Some(daemon) = host.daemon.as_mut().filter(|daemon| daemon.timer == now) else { return Ok(()) };
+        daemon.timer = Time::MAX;
+        if daemon.node.deadline() <= host.clock.read(now) {
+            return self.deliver(id, Input::Timeout);
+        }
+        self.set_timer(id);
+        Ok(())
+    }
+
+    /// Ends the step that the pause interrupted, then handles what has piled up, in batches.
+    pub(super) fn resume(&mut self, id: NodeId) -> Verdict {
+        let Some(daemon) = self.cluster.hosts[id].daemon.as_mut().filter(|daemon| daemon.paused) else { return Ok(()) };
+        daemon.paused = false;
+        let (mut inbox, interrupted) = (mem::take(&mut daemon.inbox), mem::take(&mut daemon.interrupted));
+        for (link, to, bytes) in mem::take(&mut daemon.unsent) {
+            self.send(Datagram { from: id, link, to, bytes: &bytes });
+        }
+        if interrupted {
+            self.finish_step(id, Cue::AnyStep)?;
+        }
+        // The timer and the socket are ready together, and either may be served first.
+        if let Some(position) = inbox.iter().position(|input| matches!(input, Input::Timeout)) {
+            inbox.remove(position);
+            inbox.insert([0, inbox.len()][self.rng.usize(..2)], Input::Timeout);
+        }
+        let (batch, mut left) = (self.rng.usize(1..64), inbox.len());
+        for input in inbox {
+            left -= 1;
+            if left % batch != 0 && self.cluster.hosts[id].is_up() {
+                self.handle(id, input);
+            } else {
+                self.deliver(id, input)?;
+            }
+        }
+        Ok(())
+    }
+
+    fn handle(&mut self, id: NodeId, input: Input) {
+        let (time, host) = (self.cluster.now, &mut self.cluster.hosts[id]);
+        let now = host.clock.read(time);
+        let holders = matches!(input, Input::Holders).then(|| host.registered_holders(time));
+        let Some(Daemon { node, read_at, .. }) = &mut host.daemon else { return };
+        *read_at = now;
+        match input {
+            Input::Packet(slot) => {
+                let (from, packet) = self.agenda.take(slot);
+                node.handle_packet(now, from, packet);
+            }
+            Input::Timeout => node.handle_timeout(now),
+            Input::Written { durable } => {
+                self.timeline.note(Detail::Reasons, time, Some(id), || format!("written, durable: {durable}"));
+                node.handle_written(now, durable);
+            }
+            Input::Request(number, request) => node.handle_request(now, number, *request),
+            Input::Names => {
+                for name in node.host_names() {
+                    node.handle_resolved(now, &name, self.cluster.network.layout.resolve(&name).as_slice());
+                }
+            }
+            Input::Holders => node.handle_holders(now, holders.unwrap_or_default()),
+            Input::Stop => node.handle_stop(now),
+        }
+    }
+
+    /// All that follows the handling of inputs. It goes by the last reading of the clock, however old.
+    pub(super) fn finish_step(&mut self, id: NodeId, cue: Cue) -> Verdict {
+        let daemon = self.daemon(id);
+        let status = daemon.node.status(daemon.read_at);
+        let mut point = self.springs(Cue::AnyStep);
+        if self.trap.is_some() {
+            let cue = match self.cluster.hosts[id].page.as_ref().map(|page| &page.status) {
+                Some(old) if old.ring.id != status.ring.id => Cue::InstallsRing,
+                Some(old) if old.lease.is_none() && status.lease.is_some() => Cue::GainsQuorum,
+                _ => cue,
+            };
+            point = Some(cue).filter(|&cue| cue != Cue::AnyStep).and_then(|cue| self.springs(cue));
+        }
+        if point != Some(Point::BeforePublishing) {
+            self.publish(id, status)?;
+            if self.start_write(id)? {
+                point = point.or_else(|| self.springs(Cue::StartsWrite));
+            }
+            self.send_all(id, point)?;
+        }
+        if let Some(point) = point {
+            self.note(Detail::Story, Some(id), || format!("freezes {point:?}"));
+            (self.daemon(id).interrupted, self.trapped) = (true, Some(id));
+            self.set_timer(id);
+            return self.apply(Action::Pause(id));
+        }
+        self.start_write(id)?;
+        while let Some(event) = self.daemon(id).node.poll_event() {
+            self.tell(id, &event)?;
+            if let Event::Exit(_) = event {
+                self.send_all(id, None)?;
+                self.end_daemon(id);
+                return Ok(());
+            }
+        }
+        self.set_timer(id);
+        self.checks.stepped(&self.cluster, id)
+    }
+
+    fn springs(&mut self, cue: Cue) -> Option<Point> {
+        let trap = self.trap.as_mut().filter(|trap| trap.cue == cue)?;
+        if trap.skip > 0 {
+            trap.skip -= 1;
+            return None;
+        }
+        self.trap.take().map(|trap| trap.point)
+    }
+
+    fn publish(&mut self, id: NodeId, status: Status) -> Verdict {
+        let (now, host) = (self.cluster.now, &mut self.cluster.hosts[id]);
+        if host.page.as_ref().is_some_and(|page| page.status == status) {
+            return Ok(());
+        }
+        let page = Page { until: status.lease.map_or(0, |lease| host.clock.when(lease.until)), status };
+        let lapsed = host.quorate(now).is_none();
+        for holder in &mut host.holders {
+            if holder.follow(&page, lapsed, &host.clock, now) {
+                self.agenda.add(holder.ends.max(now), Due::Holders(id));
+                let ends = Seconds(holder.ends);
+                self.timeline.note(Detail::Story, now, Some(id), || format!("a holder stops, by {ends}"));
+            }
+        }
+        host.daemon.iter_mut().for_each(|daemon| daemon.was_quorate |= page.status.lease.is_some());
+        if let Some(watched) = &mut self.watched {
+            watched.push((now, page.clone()));
+        }
+        let previous = host.page.replace(page);
+        if self.timeline.shows(Detail::Story) {
+            self.narrate(id, previous.as_ref());
+        }
+        self.checks.published(&self.cluster, id, previous.as_ref())
+    }
+
+    fn narrate(&mut self, id: NodeId, previous: Option<&Page>) {
+        let (now, host) = (self.cluster.now, &self.cluster.hosts[id]);
+        let Some(page) = &host.page else { return };
+        let line = describe_status(&page.status);
+        let renewed = previous.is_some_and(|old| page.renews(old, now));
+        let reasons = self.timeline.shows(Detail::Reasons);
+        self.timeline.note(if renewed { Detail::Packets } else { Detail::Story }, now, Some(id), || {
+            match host.report(now).and_then(|report| report.obstacle) {
+                _ if page.until > 0 => format!("{line} until {}", Seconds(page.until)),
+                Some(obstacle) if reasons => format!("{line}: {obstacle:?}"),
+                _ => line,
+            }
+        });
+    }
+
+    fn start_write(&mut self, id: NodeId) -> Verdict<bool> {
+        let Some(write) = self.daemon(id).node.poll_write() else { return Ok(false) };
+        self.note(Detail::Reasons, Some(id), || format!("writes {} bytes: {:?}", write.entry.len(), write.kind));
+        let (now, sync) = (self.cluster.now, self.cluster.sync);
+        let done = self.cluster.hosts[id].disk.start(write, now, sync, &mut self.rng);
+        self.agenda.add(done.or_else(|why| fail("write out of turn", format!("node {id}: {why}")))?, Due::Disk(id));
+        Ok(true)
+    }
+
+    /// Sends what the node has, or as much as `point` lets out. The rest of that batch waits in `unsent`.
+    fn send_all(&mut self, id: NodeId, point: Option<Point>) -> Verdict {
+        let mut allowed = match point {
+            None => usize::MAX,
+            Some(Point::BeforePublishing) => 0,
+            Some(Point::AfterSending(count)) => count,
+        };
+        let mut transmit = mem::take(&mut self.transmit);
+        for batches in 0.. {
+            let daemon = self.daemon(id);
+            if allowed == 0 || !daemon.node.poll_transmit(daemon.read_at, &mut transmit) {
+                break;
+            }
+            if batches == ENDLESS {
+                return fail("busy loop", format!("node {id} never runs out of packets to send"));
+            }
+            for &to in &transmit.to {
+                for bytes in transmit.bytes.chunks(transmit.segment_size.unwrap_or(usize::MAX)) {
+                    if allowed == 0 {
+                        self.daemon(id).unsent.push((transmit.link, to, bytes.to_vec()));
+                    } else {
+                        allowed -= 1;
+                        self.send(Datagram { from: id, link: transmit.link, to, bytes });
+                    }
+                }
+            }
+        }
+        self.transmit = transmit;
+        Ok(())
+    }
+
+    fn send(&mut self, datagram: Datagram<'_>) {
+        let Datagram { from, to, bytes, .. } = datagram;
+        self.counts.packets += 1;
+        self.counts.bytes += bytes.len() as u64;
+        self.note(Detail::Packets, Some(from), || format!("-> {} {} bytes", to.ip(), bytes.len()));
+        self.cluster.network.send(datagram, self.cluster.now, &mut self.rng, &mut self.agenda);
+    }
+
+    fn tell(&mut self, id: NodeId, event: &Event) -> Verdict {
+        let representative = self.cluster.hosts[id].page.as_ref().map(|page| page.status.ring.id.representative);
+        match event {
+            Event::Ring { ring, joined, left } => {
+                self.counts.rings += u64::from(ring.id.representative == id);
+                self.note(Detail::Reasons, Some(id), || format!("joined {joined:?}, left {left:?}"));
+            }
+            Event::Answer { request, answer } => {
+                self.counts.writes += u64::from(matches!(answer, Ok(Reply::Written { .. })));
+                self.note(Detail::Story, Some(id), || match answer {
+                    Ok(reply) => format!("#{} => {}", request.0, describe_reply(reply)),
+                    Err(refusal) => format!("#{} => {:?}: {refusal}", request.0, refusal.kind),
+                });
+                self.answers.insert(*request, answer.clone());
+            }
+            Event::Attr { key, attr, revision } => self.note(Detail::Reasons, Some(id), || {
+                format!("revision {revision}: {key}={}", describe_value(attr.as_ref().map(|attr| &*attr.value)))
+            }),
+            Event::Settings { changes } => {
+                self.counts.record_changes += u64::from(representative == Some(id));
+                self.note(Detail::Story, Some(id), || format!("record: {}", changes.join("; ")));
+                self.resolve_soon(id);
+            }
+            Event::Exit(_) => self.note(Detail::Story, Some(id), || debug(event)),
+            _ => self.note(Detail::Reasons, Some(id), || debug(event)),
+        }
+        self.checks.told(&self.cluster, id, event)
+    }
+
+    /// Most steps push the deadline back, so the agenda hears only of earlier ones.
+    fn set_timer(&mut self, id: NodeId) {
+        let host = &mut self.cluster.hosts[id];
+        let Some(daemon) = &mut host.daemon else { return };
+        let at = host.clock.when(daemon.node.deadline()).max(self.cluster.now);
+        if at < daemon.timer {
+            daemon.timer = at;
+            self.agenda.add(at, Due::Timer(id));
+        }
+    }
+}

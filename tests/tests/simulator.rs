@@ -1,0 +1,53 @@
+//! The scenario files and a few random schedules, in the simulator.
+
+use std::fs;
+use std::path::Path;
+
+use quorumd_tests::sweep::{Outcome, Sweep};
+use quorumd_tests::timeline::Detail;
+use quorumd_tests::{random, scale, scenario};
+
+fn sweep(what: &str, seeds: u64, play: impl Fn(u64, Detail) -> Outcome + Sync) {
+    let sweep = Sweep { seeds: 0..seeds, jobs: 1, time_limit: None, failure_limit: 1 };
+    let summary = sweep.run(|seed| play(seed, Detail::Nothing));
+    if let Some(seed) = summary.first_failed_seed() {
+        panic!("{}\n{what}: {summary}", play(seed, Detail::Story).timeline);
+    }
+}
+
+#[test]
+fn every_scenario_passes() {
+    let files = scenario::files(&Path::new(env!("CARGO_MANIFEST_DIR")).join("scenarios")).unwrap();
+    assert!(!files.is_empty());
+    for file in files {
+        let script = fs::read_to_string(&file).unwrap();
+        sweep(&file.display().to_string(), 3, |seed, detail| scenario::play(&script, seed, detail));
+    }
+}
+
+#[test]
+fn a_scenario_that_expects_the_wrong_thing_fails() {
+    let outcome = scenario::play("nodes 3\nstart 1\nexpect 1 quorate", 0, Detail::Nothing);
+    assert!(outcome.failure.unwrap().text.starts_with("line 3: expect 1 quorate: after 15 s"));
+}
+
+#[test]
+fn random_schedules_keep_the_guarantees() {
+    sweep("random schedules", 60, random::play);
+}
+
+#[test]
+fn a_seed_replays_exactly() {
+    for seed in 0..4 {
+        let (first, second) = (random::play(seed, Detail::Reasons), random::play(seed, Detail::Reasons));
+        assert!(first.timeline == second.timeline, "seed {seed} tells two stories");
+        assert_eq!(first.counts, random::play(seed, Detail::Nothing).counts);
+    }
+}
+
+#[test]
+fn a_larger_cluster_keeps_the_time_bounds() {
+    for multicast in [false, true] {
+        sweep("24 nodes", 1, |seed, detail| scale::measure(24, multicast, seed, detail).1);
+    }
+}
