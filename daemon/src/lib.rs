@@ -5,3 +5,5 @@ pub mod config;
 pub mod ctl;
 pub mod import;
 pub mod link;
+pub mod reload;
+pub mod server;

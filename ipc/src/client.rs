@@ -10,8 +10,8 @@ use tokio::io::Interest;
 use crate::wait::{self, Readiness};
 use crate::wire::Wire;
 use crate::{
-    AsyncAttrWatch, AsyncWatch, Attr, AttrWatch, Change, Condition, Done, Error, Found, Listing, NodeRef, NodeSpec,
-    Page, Report, Request, Result, Secret, Status, Verdict, Watch, Written, clock,
+    Added, AsyncAttrWatch, AsyncWatch, Attr, AttrWatch, Change, Condition, Done, Error, Found, Listing, NodeRef,
+    NodeSpec, Page, Report, Request, Result, Secret, Status, Verdict, Watch, Written, clock,
 };
 
 /// How long to wait for what the daemon answers by itself, and for what needs the cluster.
@@ -40,11 +40,12 @@ fn age(status: &mut Status, asked_ns: u64) {
 pub struct Client {
     wire: Wire,
     timeout: Option<Duration>,
+    page: Option<Page>,
 }
 
 impl Client {
     pub fn connect(socket: impl AsRef<Path>) -> Result<Self> {
-        Ok(Self { wire: Wire::connect(socket.as_ref())?, timeout: None })
+        Ok(Self { wire: Wire::connect(socket.as_ref())?, timeout: None, page: None })
     }
 
     fn wait(&self, deadline: Option<Instant>) -> Result<bool> {
@@ -57,6 +58,7 @@ impl Client {
 pub struct AsyncClient {
     wire: Wire,
     timeout: Option<Duration>,
+    page: Option<Page>,
     readiness: Readiness,
 }
 
@@ -65,7 +67,7 @@ impl AsyncClient {
     pub fn connect(socket: impl AsRef<Path>) -> Result<Self> {
         let wire = Wire::connect(socket.as_ref())?;
         let readiness = Readiness::new(&wire, Interest::READABLE | Interest::WRITABLE)?;
-        Ok(Self { wire, timeout: None, readiness })
+        Ok(Self { wire, timeout: None, page: None, readiness })
     }
 
     async fn wait(&self, deadline: Option<Instant>) -> Result<bool> {
@@ -112,12 +114,16 @@ macro_rules! methods {
 
             /// Maps the daemon's page, for quorum checks that need no request. It outlives this connection.
             pub $($async)? fn page(&mut self) -> Result<Page> {
+                if let Some(page) = &self.page {
+                    return Ok(page.clone());
+                }
                 let asked_ns = clock::now_ns();
                 let status: Status = self.call(&Request::Page)$(.$await)??;
                 if !(asked_ns..=clock::now_ns()).contains(&status.clock_ns) {
                     return Err(Error::OtherClock);
                 }
-                Page::from_fd(self.wire.take_descriptor().map_err(Error::Page)?)
+                let page = Page::from_fd(self.wire.take_descriptor().map_err(Error::Page)?)?;
+                Ok(self.page.insert(page).clone())
             }
 
             /// Follows the state: first as it is now, then every change.
@@ -168,7 +174,7 @@ macro_rules! methods {
                 Ok((now.attrs, $attr_watch::new(self.wire)?))
             }
 
-            pub $($async)? fn add(&mut self, node: NodeSpec) -> Result<Done> {
+            pub $($async)? fn add(&mut self, node: NodeSpec) -> Result<Added> {
                 self.call(&Request::Add { node })$(.$await)?
             }
 

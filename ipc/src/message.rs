@@ -54,10 +54,11 @@ pub enum Request {
         #[serde(default)]
         prefix: String,
     },
-    /// This and all below are answered with [`Done`].
+    /// Answered with [`Added`].
     Add {
         node: NodeSpec,
     },
+    /// This and all below are answered with [`Done`].
     Remove {
         node: NodeRef,
     },
@@ -100,6 +101,35 @@ impl fmt::Debug for Secret {
 pub enum NodeRef {
     Id(u32),
     Name(String),
+}
+
+impl NodeRef {
+    /// Picks it from these ids and names. Letter case counts only where it tells two names apart.
+    pub fn find<'a>(&self, nodes: impl Iterator<Item = (u32, Option<&'a str>)> + Clone) -> Result<u32, Refusal> {
+        let matching = |same: fn(&str, &str) -> bool| -> Vec<_> {
+            let is_it = |&(id, name): &(u32, Option<&str>)| match self {
+                Self::Id(wanted) => id == *wanted,
+                Self::Name(wanted) => name.is_some_and(|name| same(name, wanted)),
+            };
+            nodes.clone().filter(is_it).map(|(id, _)| id).collect()
+        };
+        let exact = matching(str::eq);
+        let problem = match (if exact.is_empty() { matching(str::eq_ignore_ascii_case) } else { exact })[..] {
+            [id] => return Ok(id),
+            [] => format!("there is no node {self}; `quorumctl status` lists the nodes"),
+            _ => format!("several nodes are named {self}; give an id"),
+        };
+        Err(RefusalKind::Invalid.because(problem))
+    }
+}
+
+impl fmt::Display for NodeRef {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Id(id) => id.fmt(f),
+            Self::Name(name) => write!(f, "{name:?}"),
+        }
+    }
 }
 
 impl From<u32> for NodeRef {
@@ -294,6 +324,13 @@ pub struct AttrChange {
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Done {
     pub changes: Vec<String>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Added {
+    pub changes: Vec<String>,
+    /// The config file for the new host.
+    pub config: String,
 }
 
 /// The answer to a request that failed. Its line begins with `{"error":`, and no other line does.

@@ -8,6 +8,7 @@ mod map;
 
 use std::io;
 use std::os::fd::OwnedFd;
+use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::fence;
 use std::time::Duration;
@@ -62,8 +63,8 @@ impl Snapshot {
 
 /// A client's view of the page, from [`crate::Client::page`]. Its checks make no system call. They go false at once
 /// when the daemon dies, and at the end of the lease when it freezes.
-#[derive(Debug)]
-pub struct Page(Map);
+#[derive(Clone, Debug)]
+pub struct Page(Arc<Map>);
 
 impl Page {
     /// Maps the descriptor that came with the answer to [`crate::Request::Page`].
@@ -72,7 +73,7 @@ impl Page {
         if map.format.load(Relaxed) != THIS_FORMAT {
             return Err(Error::Page(io::Error::other("it is from another version of quorumd")));
         }
-        Ok(Self(map))
+        Ok(Self(map.into()))
     }
 
     /// Whether its daemon has ended. It then never shows quorum again: connect anew, for the next daemon's page.

@@ -1,11 +1,21 @@
 //! `quorumctl`: the command line, and a module for each command.
 
+mod add;
+mod attr;
 mod bench;
+mod change;
 mod check;
 mod context;
 mod import;
 mod init;
+mod key;
 mod keygen;
+mod leave;
+mod ok_to_stop;
+mod status;
+mod text;
+mod wait;
+mod watch;
 
 use std::process::ExitCode;
 
@@ -27,6 +37,26 @@ const EXIT_STATUS: &str = "Exit status: 0 done, 1 failed, 2 usage; `status` and 
 
 #[derive(Subcommand)]
 enum Command {
+    /// Show quorum, the leader, and every node and link
+    Status,
+    /// Print a line for each change of the state
+    Watch,
+    /// Block until this node has quorum, or until other conditions hold
+    Wait(wait::Args),
+    /// Exit 0 if quorum would outlast stopping these nodes
+    OkToStop(ok_to_stop::Args),
+    /// Add a node to the cluster, and print the config file for its host
+    Add(add::Args),
+    /// Take this node out of the cluster for good
+    Leave(leave::Args),
+    #[command(flatten)]
+    Change(change::Command),
+    /// Read and write the replicated attributes
+    #[command(subcommand)]
+    Attr(attr::Command),
+    /// Change the cluster key
+    #[command(subcommand)]
+    Key(key::Command),
     /// Write a first config and key
     Init(init::Args),
     /// Make a cluster key
@@ -46,6 +76,15 @@ type Outcome = anyhow::Result<ExitCode>;
 pub fn main() -> ExitCode {
     let Cli { context, command } = Cli::parse();
     let outcome = match command {
+        Command::Status => status::run(&context),
+        Command::Watch => watch::run(&context),
+        Command::Wait(args) => wait::run(args, &context),
+        Command::OkToStop(args) => ok_to_stop::run(args, &context),
+        Command::Add(args) => add::run(args, &context),
+        Command::Leave(args) => leave::run(args, &context),
+        Command::Change(command) => change::run(command, &context),
+        Command::Attr(command) => attr::run(command, &context),
+        Command::Key(command) => key::run(command, &context),
         Command::Init(args) => init::run(args, &context),
         Command::Keygen(args) => keygen::run(args, &context),
         Command::Check(args) => check::run(args, &context),

@@ -1,0 +1,121 @@
+//! The client socket. It runs on a thread of its own, so no client can delay the ring.
+
+mod access;
+mod attrs;
+mod changes;
+mod connection;
+mod hub;
+mod inbox;
+mod outbox;
+mod reason;
+mod view;
+
+use std::io;
+use std::os::fd::OwnedFd;
+use std::rc::Rc;
+use std::sync::Arc;
+use std::time::Duration;
+
+use quorumd_ipc::{Refusal, RefusalKind};
+use tokio::net::UnixListener;
+use tokio::sync::{Semaphore, mpsc, watch};
+use tokio::task::{self, LocalSet};
+
+use crate::link::{Change, Gone, Link};
+use crate::reload::Loaded;
+use access::{Accounts, Peer};
+use hub::Hub;
+pub use inbox::parse_request;
+pub use view::snapshot;
+
+/// How many requests of users who may only read can be with the protocol thread at once. A report or a listing
+/// counts as `LARGE_READ` of them.
+const GUEST_READS: usize = 128;
+const LARGE_READ: u32 = 48;
+
+pub struct Setup {
+    pub listener: std::os::unix::net::UnixListener,
+    pub link: Link,
+    pub changes: mpsc::Receiver<Change>,
+    pub config: watch::Receiver<Arc<Loaded>>,
+    /// From `PageWriter::create`.
+    pub page: OwnedFd,
+}
+
+/// What all connections share.
+struct Server {
+    link: Link,
+    hub: Hub,
+    config: watch::Receiver<Arc<Loaded>>,
+    page: OwnedFd,
+    accounts: Accounts,
+    guest_reads: Semaphore,
+}
+
+/// Serves clients until the protocol thread ends.
+pub fn run(Setup { listener, link, changes, config, page }: Setup) -> io::Result<()> {
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    let (hub, accounts) = (Hub::new(link.clone(), changes), Accounts::new()?);
+    let server = Rc::new(Server { link, hub, config, page, accounts, guest_reads: Semaphore::new(GUEST_READS) });
+    listener.set_nonblocking(true)?;
+    LocalSet::new().block_on(&runtime, async {
+        task::spawn_local(accept(UnixListener::from_std(listener)?, server.clone()));
+        server.hub.run().await;
+        // The last answers are ready: let their connections send them.
+        tokio::time::sleep(Duration::from_millis(1)).await;
+        Ok(())
+    })
+}
+
+async fn accept(listener: UnixListener, server: Rc<Server>) {
+    let mut failing = false;
+    loop {
+        match listener.accept().await {
+            Ok((stream, _)) => {
+                failing = false;
+                if let Ok(peer) = Peer::of(&stream) {
+                    task::spawn_local(connection::serve(server.clone(), stream, peer));
+                    // It is counted before the next is accepted, and a crowd at the door delays no change.
+                    task::yield_now().await;
+                }
+            }
+            Err(error) => {
+                if !std::mem::replace(&mut failing, true) {
+                    tracing::warn!("cannot accept a client: {error}");
+                }
+                tokio::time::sleep(Duration::from_millis(50)).await;
+            }
+        }
+    }
+}
+
+/// Why a request failed, as the client is to hear it.
+struct Refused(Refusal);
+
+impl From<Refusal> for Refused {
+    fn from(refusal: Refusal) -> Self {
+        Self(refusal)
+    }
+}
+
+impl From<quorum::Refusal> for Refused {
+    fn from(refusal: quorum::Refusal) -> Self {
+        Self(view::refusal_kind(refusal.kind).because(refusal.message))
+    }
+}
+
+impl From<Gone> for Refused {
+    fn from(gone: Gone) -> Self {
+        quorum::Refusal::from(gone).into()
+    }
+}
+
+impl Refused {
+    fn invalid(message: impl Into<String>) -> Self {
+        Self(RefusalKind::Invalid.because(message))
+    }
+
+    fn unexpected_reply() -> Self {
+        Self(RefusalKind::Unknown.because("the node gave an answer of the wrong kind; this is a bug in quorumd"))
+    }
+}

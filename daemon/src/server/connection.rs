@@ -1,0 +1,183 @@
+//! One client: its requests are answered one by one, in order, while its watches go on.
+
+use std::os::fd::AsFd;
+use std::rc::Rc;
+
+use quorum::Request as Order;
+use quorumd_ipc::{MAX_LINE, RefusalKind, Request};
+use serde::Serialize;
+use tokio::net::UnixStream;
+use tokio::sync::SemaphorePermit;
+
+use super::access::Peer;
+use super::hub::{Subscription, Topic};
+use super::inbox::Inbox;
+use super::outbox::{Outbox, line};
+use super::{LARGE_READ, Refused, Server, attrs, changes, view};
+
+/// The longest line of a user who may only read.
+const MAX_GUEST_LINE: usize = 16 << 10;
+
+struct Connection<'a> {
+    server: &'a Server,
+    peer: Peer,
+    outbox: Rc<Outbox>,
+    status_watch: Option<Subscription<'a>>,
+    attr_watch: Option<Subscription<'a>>,
+    page_sent: bool,
+}
+
+pub async fn serve(server: Rc<Server>, stream: UnixStream, peer: Peer) {
+    let seat = match server.accounts.admit(&peer) {
+        Ok(seat) => seat,
+        Err(refusal) => return Outbox::new(stream, Rc::default()).close_because(&refusal),
+    };
+    let outbox = Rc::new(Outbox::new(stream, seat.account.clone()));
+    let mut connection = Connection {
+        server: &server,
+        peer,
+        outbox: outbox.clone(),
+        status_watch: None,
+        attr_watch: None,
+        page_sent: false,
+    };
+    tokio::select! {
+        biased;
+        () = connection.run() => {}
+        () = outbox.pump() => {}
+    }
+}
+
+impl<'a> Connection<'a> {
+    async fn run(&mut self) {
+        let mut inbox = Inbox::default();
+        loop {
+            self.outbox.has_room().await;
+            let max_line = if self.may_change() { MAX_LINE } else { MAX_GUEST_LINE };
+            let result = match inbox.next(&self.outbox.stream, max_line).await {
+                // Boxed, so that an idle connection does not hold room for it.
+                Some(Ok(request)) => Box::pin(self.handle(request)).await,
+                Some(Err(refusal)) => Err(refusal.into()),
+                None => break,
+            };
+            if let Err(Refused(refusal)) = result {
+                self.answer(&refusal);
+            }
+        }
+        // A client that has only closed its sending half still gets its answers, and its changes.
+        if self.status_watch.is_some() || self.attr_watch.is_some() {
+            self.outbox.linger();
+            std::future::pending::<()>().await;
+        }
+        self.outbox.is_sent().await;
+    }
+
+    /// Judged anew each time, so that a reload takes rights away from open connections too.
+    fn may_change(&self) -> bool {
+        self.peer.may_change(&self.server.config.borrow().allowed)
+    }
+
+    /// The server, for a request that changes something.
+    fn changer(&self) -> Result<&'a Server, Refused> {
+        let uid = self.peer.uid;
+        self.may_change().then_some(self.server).ok_or_else(|| {
+            let advice = "run this as root, or name the user or one of its groups under [access] in the config";
+            RefusalKind::Denied.because(format!("permission denied: user {uid} may only read; {advice}")).into()
+        })
+    }
+
+    /// Users who may only read take turns, so that they cannot crowd out the ring's work or others' requests.
+    async fn turn(&self, weight: u32) -> Option<SemaphorePermit<'a>> {
+        if self.may_change() { None } else { self.server.guest_reads.acquire_many(weight).await.ok() }
+    }
+
+    fn answer(&self, value: &impl Serialize) {
+        self.outbox.answer(line(value));
+    }
+
+    async fn handle(&mut self, request: Request) -> Result<(), Refused> {
+        let Server { link, hub, config, .. } = self.server;
+        let _turn = match request {
+            Request::AttrGet { .. } => self.turn(1).await,
+            Request::Report | Request::OkToStop { .. } | Request::AttrList { .. } | Request::AttrWatch { .. } => {
+                self.turn(LARGE_READ).await
+            }
+            _ => None,
+        };
+        match request {
+            Request::Status => {
+                let (status, now) = if self.status_watch.is_some() { hub.status() } else { link.status() };
+                self.answer(&view::status(&status, now));
+            }
+            Request::Watch => {
+                hub.catch_up().await;
+                let (status, now) = hub.status();
+                self.answer(&view::change(&status, now, &status.ring.ids().collect::<Vec<_>>(), &[]));
+                self.status_watch = Some(hub.subscribe(&self.outbox, Topic::Status));
+            }
+            Request::Page => self.send_page().await?,
+            Request::Report => {
+                let mut report = link.report().await?;
+                let (current, now) = link.status();
+                // Only the lease can go out of date while the report is on its way.
+                if current.ring.id == report.status.ring.id || current.lease.is_none() {
+                    report.status.lease = report.status.lease.and(current.lease);
+                }
+                self.answer(&view::report(report, now, &config.borrow().file));
+            }
+            Request::OkToStop { nodes } => self.answer(&changes::ok_to_stop(link, &nodes).await?),
+            Request::AttrGet { key, stale } => self.answer(&attrs::get(link, key, stale).await?),
+            Request::AttrList { prefix, stale } => self.answer(&attrs::list(link, &prefix, stale).await?),
+            Request::AttrSet { key, value, only_if } => {
+                self.answer(&attrs::write(&self.changer()?.link, key, Some(value), only_if).await?);
+            }
+            Request::AttrDel { key, only_if } => {
+                self.answer(&attrs::write(&self.changer()?.link, key, None, only_if).await?);
+            }
+            Request::AttrWatch { prefix } => {
+                self.attr_watch = None;
+                hub.catch_up().await;
+                let watch =
+                    hub.subscribe(&self.outbox, Topic::Attrs { prefix: prefix.clone(), held: Some(Vec::new()) });
+                let listing = attrs::list(link, &prefix, true).await?;
+                hub.catch_up().await;
+                self.answer(&listing);
+                watch.release_after(listing.attrs.iter().map(|attr| attr.revision).max().unwrap_or(0));
+                self.attr_watch = Some(watch);
+            }
+            Request::Add { node } => self.answer(&changes::add(self.changer()?, node).await?),
+            Request::Remove { node } => {
+                self.order(Order::Remove { id: changes::identify(&self.changer()?.link, &node).await? }).await?;
+            }
+            Request::Votes { node, votes } => {
+                let id = changes::identify(&self.changer()?.link, &node).await?;
+                self.order(Order::SetVotes { id, votes }).await?;
+            }
+            Request::ExpectedVotes { votes, force } => self.order(Order::SetExpectedVotes { votes, force }).await?,
+            Request::Reload { dry_run } => self.answer(&changes::done(self.changer()?.link.reload(dry_run).await)?),
+            Request::Leave => self.order(Order::Leave).await?,
+            Request::CancelLeave => self.order(Order::CancelLeave).await?,
+            Request::StepDown => self.order(Order::StepDown).await?,
+            Request::Unblock => self.order(Order::Unblock).await?,
+            Request::RotateKey { key } => self.order(Order::RotateKey(changes::key(key)?)).await?,
+        }
+        Ok(())
+    }
+
+    async fn order(&self, order: Order) -> Result<(), Refused> {
+        self.answer(&changes::done(self.changer()?.link.request(order).await)?);
+        Ok(())
+    }
+
+    async fn send_page(&mut self) -> Result<(), Refused> {
+        // Descriptors that wait unread in a socket count against the daemon's limit.
+        if self.page_sent {
+            return Err(Refused::invalid("this connection has had the page already"));
+        }
+        self.outbox.is_sent().await;
+        let (status, now) = self.server.link.status();
+        self.page_sent = true;
+        let sent = self.outbox.answer_with(line(&view::status(&status, now)), self.server.page.as_fd());
+        sent.then_some(()).ok_or_else(|| RefusalKind::Busy.because("cannot send the page just now; try again").into())
+    }
+}
