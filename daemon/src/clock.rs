@@ -5,12 +5,10 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::time::Duration;
 
 use nix::sys::timerfd::{self, Expiration, TimerFd, TimerFlags, TimerSetTimeFlags};
-use nix::time::ClockId;
 use totem::BootTime;
 
 pub fn now() -> BootTime {
-    let time = ClockId::CLOCK_BOOTTIME.now().expect("every supported kernel has CLOCK_BOOTTIME");
-    BootTime(0) + Duration::from(time)
+    BootTime(quorumd_ipc::clock::now_ns())
 }
 
 /// A descriptor that becomes readable at a time on the boot clock.

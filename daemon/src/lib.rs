@@ -3,7 +3,17 @@
 pub mod clock;
 pub mod config;
 pub mod ctl;
+mod dns;
+mod driver;
 pub mod import;
 pub mod link;
+mod listener;
+mod log;
+pub mod net;
+mod priority;
 pub mod reload;
 pub mod server;
+pub mod service;
+pub mod store;
+mod systemd;
+pub mod threads;

@@ -13,6 +13,7 @@ use tokio::sync::{mpsc, oneshot};
 use totem::{BootTime, Departure, NodeId};
 
 use crate::clock;
+use crate::net::Sockets;
 
 const COMMAND_QUEUE: usize = 1024;
 const CHANGE_QUEUE: usize = 8192;
@@ -33,6 +34,10 @@ pub enum Command {
     Resolved(String, Vec<IpAddr>),
     /// From a reload: this host's own addresses, one for each link.
     Rebind(Vec<Address>),
+    /// From the network thread: the sockets to use from now on.
+    Sockets(Sockets),
+    /// Answered at once, to show that the loop runs.
+    Ping(oneshot::Sender<()>),
 }
 
 /// What watchers are told, in order. A mere renewal of the lease is no change.
@@ -178,6 +183,13 @@ impl Link {
         self.commands.blocking_send(command).map_err(|_| Gone)?;
         self.ring();
         Ok(())
+    }
+
+    /// Sends a command that has an answer, and waits for it, on a thread with no async runtime.
+    pub fn ask_blocking<T>(&self, command: impl FnOnce(oneshot::Sender<T>) -> Command) -> Result<T, Gone> {
+        let (sender, answer) = oneshot::channel();
+        self.send_blocking(command(sender))?;
+        answer.blocking_recv().map_err(|_| Gone)
     }
 
     /// Wakes the protocol thread.

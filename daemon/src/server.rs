@@ -7,7 +7,7 @@ mod connection;
 mod hub;
 mod inbox;
 mod outbox;
-mod reason;
+pub(crate) mod reason;
 mod view;
 
 use std::io;

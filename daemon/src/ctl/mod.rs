@@ -12,6 +12,7 @@ mod key;
 mod keygen;
 mod leave;
 mod ok_to_stop;
+mod reset;
 mod status;
 mod text;
 mod wait;
@@ -22,6 +23,7 @@ use std::process::ExitCode;
 use clap::{Parser, Subcommand};
 
 use context::Context;
+pub(crate) use context::printable;
 
 /// Show and change a quorumd cluster.
 #[derive(Parser)]
@@ -57,6 +59,8 @@ enum Command {
     /// Change the cluster key
     #[command(subcommand)]
     Key(key::Command),
+    /// Forget this stopped host's state, keeping a copy; it then only joins its cluster
+    Reset(reset::Args),
     /// Write a first config and key
     Init(init::Args),
     /// Make a cluster key
@@ -85,6 +89,7 @@ pub fn main() -> ExitCode {
         Command::Change(command) => change::run(command, &context),
         Command::Attr(command) => attr::run(command, &context),
         Command::Key(command) => key::run(command, &context),
+        Command::Reset(args) => reset::run(args, &context),
         Command::Init(args) => init::run(args, &context),
         Command::Keygen(args) => keygen::run(args, &context),
         Command::Check(args) => check::run(args, &context),

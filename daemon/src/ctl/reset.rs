@@ -1,0 +1,30 @@
+//! `quorumctl reset`: forget a stopped host's state.
+
+use std::path::PathBuf;
+use std::process::ExitCode;
+
+use anyhow::Context as _;
+use quorum::Stored;
+use serde_json::json;
+
+use super::{Context, Outcome};
+use crate::store::{self, Store};
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// The daemon's state folder
+    #[arg(long, value_name = "DIR", default_value = store::DEFAULT_DIR)]
+    state_dir: PathBuf,
+}
+
+pub fn run(Args { state_dir }: Args, context: &Context) -> Outcome {
+    let mut store = Store::open(&state_dir)?;
+    let copy = store.keep_copy().context("cannot keep a copy of the state, so it is left as it was")?;
+    store.replace(&Stored::reset_entry()).with_context(|| format!("cannot write to {}", state_dir.display()))?;
+    context.show(&json!({ "state_dir": state_dir, "copy": copy }), || {
+        let kept = copy.as_ref().map(|copy| format!("The old state is kept in {}.\n", copy.display()));
+        kept.unwrap_or_default()
+            + "This host has no state now. When it starts it joins its cluster, and never founds one."
+    })?;
+    Ok(ExitCode::SUCCESS)
+}

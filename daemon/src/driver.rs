@@ -1,0 +1,247 @@
+//! The loop that owns the node. It waits in one place, and each pass does a bounded amount of work.
+
+mod narrator;
+mod publisher;
+mod signals;
+
+use std::collections::HashMap;
+use std::os::fd::AsFd;
+use std::sync::mpsc;
+use std::{io, mem};
+
+use nix::errno::Errno;
+use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
+use quorum::{Answer, Event, Exit, Host, Node, RequestId, Write};
+use tokio::sync::oneshot;
+use totem::{BootTime, Transmit};
+use tracing::{info, warn};
+
+pub use narrator::Narrator;
+pub use publisher::Publisher;
+pub use signals::Signals;
+
+use crate::clock::{self, Alarm};
+use crate::dns::Resolver;
+use crate::link::{AttrChange, Change, Command, Link, Reload};
+use crate::net::{Inbox, Keeper, Sockets};
+use crate::priority::Priority;
+
+/// The most of each kind of work in one pass, so that none starves another, or the timer.
+const COMMANDS_PER_PASS: usize = 256;
+const BATCHES_PER_SOCKET: usize = 4;
+const TRANSMITS_PER_PASS: usize = 256;
+/// How much of a backlog is read before a timeout is judged late, as it would be after a pause.
+const BATCHES_BEFORE_TIMEOUT: usize = 64;
+
+pub struct Driver {
+    pub node: Node,
+    pub link: Link,
+    pub publisher: Publisher,
+    pub narrator: Narrator,
+    pub signals: Signals,
+    pub sockets: Sockets,
+    pub keeper: Keeper,
+    pub resolver: Resolver,
+    pub disk: mpsc::Sender<Write>,
+}
+
+/// Buffers, and the requests that await their answers.
+#[derive(Default)]
+struct Work {
+    inbox: Inbox,
+    transmit: Transmit,
+    commands: Vec<Command>,
+    next_request: u64,
+    asked: HashMap<u64, oneshot::Sender<Answer>>,
+    exit: Option<Exit>,
+}
+
+/// What has input. Bit n of `sockets` is the nth receiver.
+struct Ready {
+    signals: bool,
+    commands: bool,
+    sockets: u64,
+}
+
+impl Driver {
+    /// Runs on the calling thread until the node has stopped.
+    pub fn run(mut self) -> io::Result<Exit> {
+        let (mut work, mut alarm) = (Work::default(), Alarm::new()?);
+        self.resolve_hosts(clock::now());
+        let mut woke = clock::now();
+        let mut priority = Priority::raise(woke);
+        if !priority.is_allowed() {
+            info!("running without realtime priority, which needs CAP_SYS_NICE or an RLIMIT_RTPRIO of 1");
+        }
+        loop {
+            let drained = self.emit(&mut work);
+            if let Some(exit) = work.exit.filter(|_| drained) {
+                self.publisher.tell(Change::Exit(exit));
+                return Ok(exit);
+            }
+            priority.worked(woke, clock::now());
+            alarm.set(self.node.deadline())?;
+            let ready = self.wait(&alarm, if drained { PollTimeout::NONE } else { PollTimeout::ZERO })?;
+            woke = clock::now();
+            self.absorb(&mut work, &ready, woke);
+        }
+    }
+
+    fn wait(&self, alarm: &Alarm, timeout: PollTimeout) -> io::Result<Ready> {
+        let fixed = [alarm.as_fd(), self.signals.as_fd(), self.publisher.port.as_fd()];
+        let all = fixed.into_iter().chain(self.sockets.receivers().map(AsFd::as_fd));
+        let mut sources: Vec<_> = all.map(|fd| PollFd::new(fd, PollFlags::POLLIN)).collect();
+        while let Err(errno) = poll(&mut sources, timeout) {
+            if errno != Errno::EINTR {
+                return Err(errno.into());
+            }
+        }
+        let has_input = |source: &PollFd| source.any().unwrap_or(true);
+        let sockets = sources[fixed.len()..].iter().rev().fold(0, |bits, next| bits << 1 | u64::from(has_input(next)));
+        Ok(Ready { signals: has_input(&sources[1]), commands: has_input(&sources[2]), sockets })
+    }
+
+    /// Gives the node its inputs.
+    fn absorb(&mut self, work: &mut Work, ready: &Ready, woke: BootTime) {
+        // Answers that wait behind a backlog must not be taken for silence.
+        let batches = if woke >= self.node.deadline() { BATCHES_BEFORE_TIMEOUT } else { BATCHES_PER_SOCKET };
+        for (_, socket) in (0..u64::BITS).zip(self.sockets.receivers()).filter(|(bit, _)| ready.sockets >> bit & 1 == 1)
+        {
+            for _ in 0..batches {
+                let more = work.inbox.receive(socket);
+                let now = clock::now();
+                for (from, datagram) in work.inbox.datagrams().filter(|(from, _)| !self.sockets.is_own(*from)) {
+                    self.node.handle_packet(now, from, datagram);
+                }
+                if !more {
+                    break;
+                }
+            }
+        }
+        if ready.commands {
+            let mut commands = mem::take(&mut work.commands);
+            self.publisher.port.take(&mut commands, COMMANDS_PER_PASS);
+            commands.drain(..).for_each(|command| self.obey(work, command));
+            work.commands = commands;
+        }
+        if ready.signals {
+            let pending = self.signals.take();
+            if pending.stop {
+                self.obey(work, Command::Stop);
+            }
+            if pending.reload
+                && let Err(refusal) = self.link.order_reload(Reload { dry_run: false, answer: None })
+            {
+                warn!("ignoring SIGHUP: {refusal}");
+            }
+        }
+        let now = clock::now();
+        if now >= self.node.deadline() {
+            self.node.handle_timeout(now);
+        }
+    }
+
+    /// Whoever asked may have gone, so an answer that cannot be sent is no error.
+    fn obey(&mut self, work: &mut Work, command: Command) {
+        let now = clock::now();
+        match command {
+            Command::Request(request, answer) => {
+                work.next_request += 1;
+                work.asked.insert(work.next_request, answer);
+                self.node.handle_request(now, RequestId(work.next_request), request);
+            }
+            Command::Report(answer) => _ = answer.send(self.node.report(now)),
+            Command::Outlasts(stopped, answer) => _ = answer.send(self.node.outlasts(now, &stopped)),
+            Command::Holders(holders, counted) => {
+                self.node.handle_holders(now, holders);
+                // The node may have given up its claim earlier in this pass; the new holder must not read it still.
+                self.publish(work);
+                let _ = counted.send(());
+            }
+            Command::Stop => {
+                self.narrator.stopping();
+                self.node.handle_stop(now);
+            }
+            Command::Written(durable) => self.node.handle_written(now, durable),
+            Command::Resolved(name, addresses) => {
+                self.node.handle_resolved(now, &name, &addresses);
+                self.keeper.resolved(name, addresses);
+            }
+            Command::Rebind(addresses) => {
+                self.keeper.set_addresses(addresses);
+                self.resolve_hosts(now);
+            }
+            Command::Sockets(sockets) => self.sockets = sockets,
+            Command::Ping(answer) => _ = answer.send(()),
+        }
+    }
+
+    /// Takes the node's outputs, telling local clients before any peer. Returns whether none is left.
+    fn emit(&mut self, work: &mut Work) -> bool {
+        self.publish(work);
+        for sent in 0..TRANSMITS_PER_PASS {
+            if !self.node.poll_transmit(clock::now(), &mut work.transmit) {
+                // Sending may have given rise to events.
+                return sent == 0 || !self.publish(work);
+            }
+            self.sockets.send(&work.transmit);
+        }
+        false
+    }
+
+    /// Returns whether there were any events.
+    fn publish(&mut self, work: &mut Work) -> bool {
+        let (mut changes, mut attrs, mut answers) = (Vec::new(), Vec::new(), Vec::new());
+        let (mut any, mut hosts_may_differ) = (false, false);
+        while let Some(event) = self.node.poll_event() {
+            any = true;
+            self.narrator.event(&event);
+            match event {
+                Event::Ring { joined, left, .. } => {
+                    // A node that fell silent may have moved.
+                    hosts_may_differ |= !left.is_empty();
+                    self.publisher.ring_changed(joined, left);
+                }
+                Event::Answer { request, answer } => answers.extend(work.asked.remove(&request.0).zip(Some(answer))),
+                Event::Attr { key, attr, revision } => attrs.push(AttrChange { key, attr, revision }),
+                Event::Settings { changes: lines } => {
+                    hosts_may_differ = true;
+                    changes.push(Change::Settings(lines));
+                }
+                Event::Exit(exit) => work.exit = Some(exit),
+                Event::Stalled(_) | Event::Rejected { .. } | Event::Notice { .. } => {}
+            }
+        }
+        let now = clock::now();
+        let changed = self.publisher.publish(self.node.status(now), now);
+        if let Some(write) = self.node.poll_write() {
+            // The disk thread ends only with the process.
+            let _ = self.disk.send(write);
+        }
+        changes.extend((!attrs.is_empty()).then_some(Change::Attrs(attrs)));
+        changes.into_iter().for_each(|change| self.publisher.tell(change));
+        answers.into_iter().for_each(|(asker, answer)| _ = asker.send(answer));
+        self.narrator.state(&self.node, now, changed);
+        if hosts_may_differ {
+            self.resolve_hosts(now);
+        }
+        any
+    }
+
+    fn resolve_hosts(&self, now: BootTime) {
+        let mut names = self.node.host_names();
+        names.extend(self.keeper.host_names());
+        let mut hosts = Vec::new();
+        if !names.is_empty() {
+            let addresses = self.node.report(now).nodes.into_iter().flat_map(|node| node.spec.addresses);
+            hosts.extend(addresses.map(|address| address.host));
+            for host in &hosts {
+                if let Host::Name(name) = host {
+                    names.remove(name);
+                }
+            }
+            hosts.extend(names.into_iter().map(Host::Name));
+        }
+        self.resolver.resolve(hosts);
+    }
+}

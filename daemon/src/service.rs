@@ -1,0 +1,189 @@
+//! `quorumd`: the command line, start-up and exit.
+
+use std::os::unix::net::UnixListener;
+use std::path::PathBuf;
+use std::process::ExitCode;
+use std::time::Duration;
+use std::{fs, thread};
+
+use anyhow::{Context, anyhow};
+use clap::Parser;
+use quorum::{Config, Exit, Node, Seed, Stored};
+use quorumd_ipc::PageWriter;
+use ring::rand::SystemRandom;
+use totem::NodeId;
+use tracing::{error, info, warn};
+
+use crate::config::{self, ConfigFile, Identity, Located};
+use crate::dns::Resolver;
+use crate::driver::{Driver, Narrator, Publisher, Signals};
+use crate::net::Keeper;
+use crate::reload::{Loaded, Reloader};
+use crate::store::{self, Store};
+use crate::systemd::{self, Notifier};
+use crate::{clock, link, listener, log, priority, server, threads};
+
+/// Starting again would not help; `EX_CONFIG` in sysexits.h. The units do not restart on it.
+const NEEDS_A_PERSON: u8 = 78;
+const EXIT_STATUS: &str =
+    "Exit status: 0 stopped or removed, 1 failed, 2 usage, 78 the config, key or state needs attention.";
+/// Each try may ask the name server for every node, so the pause grows from the first of these to the second.
+const LOCATE_PAUSES: (Duration, Duration) = (Duration::from_millis(50), Duration::from_millis(500));
+
+/// A quorum and membership daemon. It runs in the foreground; SIGTERM stops it, and SIGHUP reloads.
+#[derive(Parser)]
+#[command(name = "quorumd", version, after_help = EXIT_STATUS, args_conflicts_with_subcommands = true)]
+pub struct Cli {
+    /// The config: TOML, or a corosync.conf
+    #[arg(long, value_name = "FILE", default_value = config::DEFAULT_PATH)]
+    config: PathBuf,
+    /// Where this node keeps its state
+    #[arg(long, value_name = "DIR", default_value = store::DEFAULT_DIR)]
+    state_dir: PathBuf,
+    /// The socket for local clients
+    #[arg(long, value_name = "PATH", default_value = quorumd_ipc::DEFAULT_SOCKET)]
+    socket: PathBuf,
+    /// This host's node id [default: found by its stored id, its addresses or its host name]
+    #[arg(long, value_name = "ID")]
+    node: Option<NodeId>,
+}
+
+/// The state folder holds another node's or another cluster's state.
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+struct ForeignState(String);
+
+pub fn main() -> ExitCode {
+    let cli = Cli::parse();
+    if let Err(cause) = log::start() {
+        eprintln!("error: cannot start the log: {cause}");
+        return ExitCode::FAILURE;
+    }
+    let status = match threads::or_exit(|| run(&cli)) {
+        Ok(Exit::Stopped) => {
+            info!("stopped");
+            ExitCode::SUCCESS
+        }
+        Ok(Exit::Removed) => {
+            let advice = store::reset_advice(&cli.state_dir);
+            warn!("this node has left its cluster, or was removed from it; once it is added again, {advice}");
+            systemd::finish_early("removed from the cluster");
+            ExitCode::SUCCESS
+        }
+        Err(error) => {
+            let text = format!("{error:#}");
+            log::last_words(format!("error: {}", text.strip_prefix("error: ").unwrap_or(&text)));
+            let bad_state = error.downcast_ref().is_some_and(store::Error::is_about_contents);
+            let lasting = bad_state || error.is::<config::Error>() || error.is::<ForeignState>();
+            if lasting { NEEDS_A_PERSON.into() } else { ExitCode::FAILURE }
+        }
+    };
+    log::flush();
+    status
+}
+
+fn run(cli: &Cli) -> anyhow::Result<Exit> {
+    let signals = Signals::catch()?;
+    let activated = systemd::activated_socket()?;
+    let outcome = start(cli, signals, activated.as_ref());
+    if let Some(socket) = activated.filter(|_| !matches!(outcome, Ok(Exit::Stopped))) {
+        listener::turn_away(&socket);
+    }
+    outcome
+}
+
+fn start(cli: &Cli, signals: Signals, activated: Option<&UnixListener>) -> anyhow::Result<Exit> {
+    let file = ConfigFile::load(&cli.config)?;
+    let (key, key_warnings) = file.read_key()?;
+    let store = Store::open_or_create(&cli.state_dir)?;
+    let stored = store.load()?;
+    check_owner(cli, &file, &stored)?;
+    if stored.is_removed() {
+        return Ok(Exit::Removed);
+    }
+    let identity = locate(&file, cli.node, stored.owner().map(|(id, _)| id))?;
+    let config = file.node_config(&identity, key);
+    let (version, cluster) = (env!("CARGO_PKG_VERSION"), &config.cluster_name);
+    info!("quorumd {version} starts as node {} of cluster {cluster:?}, known by {}", identity.id, identity.by);
+    let (loaded, warnings) = Loaded::new(file);
+    key_warnings.iter().map(|warning| warning.one_line()).chain(warnings).for_each(|warning| warn!("{warning}"));
+
+    signals.started();
+    let parts = Parts { config, loaded, store, stored, signals };
+    if let Some(socket) = activated {
+        return serve(parts, socket.try_clone()?);
+    }
+    // Held until the file is gone, so that no new daemon can have bound it meanwhile.
+    let socket = listener::bind(&cli.socket)?;
+    let outcome = serve(parts, socket.try_clone()?);
+    let path = cli.socket.clone();
+    threads::spawn("unlink", move || _ = fs::remove_file(path).map(|()| socket))?.wait_briefly();
+    outcome
+}
+
+fn check_owner(cli: &Cli, file: &ConfigFile, stored: &Stored) -> Result<(), ForeignState> {
+    let Some((id, cluster)) = stored.owner() else { return Ok(()) };
+    let (dir, wanted) = (cli.state_dir.display(), &file.document.cluster_name);
+    let problem = match cli.node {
+        _ if cluster != wanted => {
+            format!("{dir} holds the state of cluster {cluster:?}, but the config names {wanted:?}")
+        }
+        Some(flag) if flag != id => format!("{dir} holds the state of node {id}, but --node says {flag}"),
+        _ => return Ok(()),
+    };
+    let advice = store::reset_advice(&cli.state_dir);
+    Err(ForeignState(format!("{problem}\nhelp: correct that, or name another folder with --state-dir; {advice}")))
+}
+
+/// Waits for as long as this host has no address or name that the file knows.
+fn locate(file: &ConfigFile, flag: Option<NodeId>, stored: Option<NodeId>) -> Result<Identity, config::Error> {
+    let (mut said, mut pause) = (String::new(), LOCATE_PAUSES.0);
+    loop {
+        match file.locate(flag, stored)? {
+            Located::Found(identity) => return Ok(identity),
+            Located::NotYet(why) if why != said => {
+                warn!("waiting to learn which node this is: {why}");
+                said = why;
+            }
+            Located::NotYet(_) => {}
+        }
+        thread::sleep(pause);
+        pause = (pause + LOCATE_PAUSES.0).min(LOCATE_PAUSES.1);
+    }
+}
+
+struct Parts {
+    config: Config,
+    loaded: Loaded,
+    store: Store,
+    stored: Stored,
+    signals: Signals,
+}
+
+/// Starts the other threads, and runs the node on this one.
+fn serve(Parts { config, loaded, store, stored, signals }: Parts, listener: UnixListener) -> anyhow::Result<Exit> {
+    if !priority::lock_memory() {
+        info!("running without locked memory, which needs CAP_IPC_LOCK or an unlimited RLIMIT_MEMLOCK");
+    }
+    let seed = ring::rand::generate(&SystemRandom::new()).map_err(|_| anyhow!("the kernel gives no random numbers"))?;
+    let node = Node::new(config.clone(), stored, Seed(u64::from_ne_bytes(seed.expose())), clock::now());
+    let status = node.status(clock::now());
+    let link::Ends { link, port, changes, reloads } = link::open(status.clone())?;
+    let (keeper, sockets) = Keeper::spawn(&config, link.clone())?;
+    let (page_writer, page) = PageWriter::create().context("cannot make the page that clients map")?;
+    let publisher = Publisher::new(port, page_writer, status);
+    let (disk, disk_thread) = store.spawn(link.clone())?;
+    let config = Reloader::spawn(config, loaded, link.clone(), reloads)?;
+    let setup = server::Setup { listener, link: link.clone(), changes, page, config };
+    let server_thread = threads::spawn("server", move || {
+        if let Err(cause) = server::run(setup) {
+            error!("cannot serve clients: {cause}");
+            threads::abandon(1);
+        }
+    })?;
+    let (notifier, systemd_thread) = Notifier::spawn(link.clone())?;
+    let (resolver, narrator) = (Resolver::spawn(link.clone())?, Narrator::new(notifier));
+    let exit = Driver { node, link, publisher, narrator, signals, sockets, keeper, resolver, disk }.run()?;
+    [server_thread, disk_thread, systemd_thread].into_iter().for_each(threads::Running::wait_briefly);
+    Ok(exit)
+}
