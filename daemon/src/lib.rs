@@ -3,6 +3,7 @@
 pub mod clock;
 pub mod config;
 pub mod ctl;
+mod demo;
 mod dns;
 mod driver;
 pub mod import;

@@ -21,7 +21,7 @@ use crate::net::Keeper;
 use crate::reload::{Loaded, Reloader};
 use crate::store::{self, Store};
 use crate::systemd::{self, Notifier};
-use crate::{clock, link, listener, log, priority, server, threads};
+use crate::{clock, demo, link, listener, log, priority, server, threads};
 
 /// Starting again would not help; `EX_CONFIG` in sysexits.h. The units do not restart on it.
 const NEEDS_A_PERSON: u8 = 78;
@@ -46,6 +46,14 @@ pub struct Cli {
     /// This host's node id [default: found by its stored id, its addresses or its host name]
     #[arg(long, value_name = "ID")]
     node: Option<NodeId>,
+    #[command(subcommand)]
+    command: Option<Command>,
+}
+
+#[derive(clap::Subcommand)]
+enum Command {
+    /// Run five daemons on loopback, and take them through failures; it needs no root and no config
+    Demo(demo::Args),
 }
 
 /// The state folder holds another node's or another cluster's state.
@@ -55,6 +63,9 @@ struct ForeignState(String);
 
 pub fn main() -> ExitCode {
     let cli = Cli::parse();
+    if let Some(Command::Demo(args)) = cli.command {
+        return demo::run(args);
+    }
     if let Err(cause) = log::start() {
         eprintln!("error: cannot start the log: {cause}");
         return ExitCode::FAILURE;
