@@ -50,6 +50,10 @@ impl Import {
         let notes = translation.notes.into_iter().chain(dropped::notes(&conf));
         let mut notes: Vec<_> = notes.map(|note| source.warning(note)).collect();
         notes.extend(grant_from_folder(&source.path.with_file_name("uidgid.d"), &mut document.access));
+        if document.access != Access::default() {
+            let help = "those users and groups may change the cluster; anyone may read its state";
+            notes.push(source.warning(Problem::new("`uidgid` becomes [access]", help)));
+        }
         Ok(Self { document, notes, corosync_stall: translation.stall, places })
     }
 }

@@ -9,7 +9,7 @@ use std::path::{Path, PathBuf};
 use annotate_snippets::{AnnotationKind, Group, Level, Origin, Renderer, Snippet};
 use serde::Serialize;
 
-const MAX_FILE: usize = 8 << 20;
+const MAX_FILE: usize = 4 << 20;
 /// An unbroken run of letters and digits this long may be a key, and is not shown.
 const KEY_LIKE: usize = 40;
 const MAX_MESSAGE_CHARS: usize = 2000;

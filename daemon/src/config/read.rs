@@ -19,24 +19,22 @@ const MAX_WINDOW: Duration = Duration::from_secs(30 * 24 * 3600);
 const MAX_ACCESS_NAMES: usize = 4096;
 const ADDRESS_HELP: &str = r#"write one like "192.0.2.1", "192.0.2.1:5405", "[2001:db8::1]:5405" or "alder.example""#;
 
+pub const QUORUM_KEYS: &[&str] = &[
+    "expected_votes",
+    "auto_tie_breaker",
+    "auto_tie_breaker_node",
+    "last_man_standing",
+    "last_man_standing_window",
+    "wait_for_all",
+    "two_node",
+    "allow_downscale",
+    "expected_votes_tracking",
+    "stop_grace",
+];
 const TABLES: &[(&str, &[&str])] = &[
     ("cluster", &["name", "key_file", "join_only"]),
     ("totem", &["transport", "port", "token_timeout", "multicast_group"]),
-    (
-        "quorum",
-        &[
-            "expected_votes",
-            "auto_tie_breaker",
-            "auto_tie_breaker_node",
-            "last_man_standing",
-            "last_man_standing_window",
-            "wait_for_all",
-            "two_node",
-            "allow_downscale",
-            "expected_votes_tracking",
-            "stop_grace",
-        ],
-    ),
+    ("quorum", QUORUM_KEYS),
     ("node", &["id", "name", "addresses", "votes", "witness", "priority"]),
     ("local", &["id", "name", "addresses", "votes", "witness", "priority", "clear_node_high_bit"]),
     ("access", &["users", "groups"]),

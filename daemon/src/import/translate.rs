@@ -15,16 +15,6 @@ use crate::config::{DEFAULT_PORT, format_duration, id_from_address, read};
 const DEFAULT_TOKEN_MS: u64 = 3000;
 const DEFAULT_COEFFICIENT_MS: u64 = 650;
 const FALLBACK_NAME: &str = "corosync";
-const QUORUM_KEYS: [&str; 8] = [
-    "auto_tie_breaker",
-    "auto_tie_breaker_node",
-    "last_man_standing",
-    "last_man_standing_window",
-    "wait_for_all",
-    "two_node",
-    "allow_downscale",
-    "expected_votes_tracking",
-];
 
 pub struct Translation {
     pub tree: Vec<Item>,
@@ -132,6 +122,10 @@ impl<'a> Translator<'a> {
             self.note(entry.span.clone(), message, "move the comment to a line of its own");
         }
         let key_file = self.conf.get("totem.keyfile").map(|entry| entry.take_as("key_file"));
+        if let Some(item) = &key_file {
+            let help = "the user that runs quorumd must be able to read that file";
+            self.note(item.span.clone(), "`keyfile` becomes `key_file`", help);
+        }
         table("cluster", totem, [name.or_else(|| Some(text("name", totem, FALLBACK_NAME))), key_file])
     }
 
@@ -174,9 +168,9 @@ impl<'a> Translator<'a> {
                 "expect hosts without a majority to be inquorate",
             ),
         }
-        let switches = QUORUM_KEYS.map(|key| self.conf.get(&format!("quorum.{key}")));
-        let expected = self.conf.get("quorum.expected_votes").filter(|entry| entry.value != "0");
-        switches.into_iter().chain([expected]).map(|entry| entry.map(Entry::take)).collect()
+        let options = read::QUORUM_KEYS.iter().filter_map(|key| self.conf.get(&format!("quorum.{key}")));
+        let means_unset = |entry: &Entry| entry.key() == "expected_votes" && entry.value == "0";
+        options.map(|entry| (!means_unset(entry)).then(|| entry.take())).collect()
     }
 
     fn address(&self, entry: &Entry, link: u64) -> Result<Item, Problem> {
@@ -210,7 +204,7 @@ impl<'a> Translator<'a> {
         })
     }
 
-    fn nodes(&self) -> Result<Vec<Item>, Problem> {
+    fn nodes(&mut self) -> Result<Vec<Item>, Problem> {
         let listed = self.conf.blocks("nodelist.node").map(|block| {
             let numbered =
                 (0..MAX_LINKS as u64).filter_map(|link| Some((link, block.get(&format!("ring{link}_addr"))?)));
@@ -221,7 +215,15 @@ impl<'a> Translator<'a> {
             self.node(block.span, Some(block), &links)
         });
         let listed = listed.collect::<Result<Vec<_>, _>>()?;
-        if listed.is_empty() { self.members() } else { Ok(listed) }
+        if !listed.is_empty() {
+            return Ok(listed);
+        }
+        let members = self.members()?;
+        if let Some(first) = members.first() {
+            let message = "each `memberaddr` becomes a node, with an id derived from its address";
+            self.note(first.span.clone(), message, "check that every interface lists the members in the same order");
+        }
+        Ok(members)
     }
 
     /// The older form of a node list: each interface names the members, in the same order.
