@@ -1,11 +1,14 @@
 """Hosts that boot a real systemd, each in a container on one of the lab's network namespaces."""
 
+import argparse
 import os
 import signal
 import subprocess
+import tempfile
 import time
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
+from functools import partial
 from pathlib import Path
 
 from cluster import Failure
@@ -13,6 +16,7 @@ from network import Network
 
 NAMES = ("alder", "birch", "cedar")
 PATIENCE_S = 60
+MOST_EXPOSURE = 20  # systemd-analyze's rating, in tenths
 PATH = "/usr/sbin:/usr/bin:/sbin:/bin"
 # The trees in which systemd tracks its services: that of cgroup v2, or those of the older layouts.
 CGROUP = Path("/sys/fs/cgroup")
@@ -78,3 +82,21 @@ class Host:
         done = subprocess.run(self.command(line), input=stdin, capture_output=True, timeout=120, check=False)
         require(done.returncode == 0, f"{self.name}# {line}\n{(done.stdout + done.stderr).decode(errors='replace')}")
         return done.stdout
+
+
+def add_image_option(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--image", type=Path, help="a Debian root with systemd, to copy; by default one is made")
+
+
+def boot(count: int, image: Path | None, cleanup: ExitStack) -> list[Host]:
+    folder = Path(cleanup.enter_context(tempfile.TemporaryDirectory(prefix="lab-", dir="/var/tmp")))
+    if not image:
+        image = folder / "image"
+        flags = ["--variant=minbase", "--include=systemd,systemd-sysv,dbus"]
+        subprocess.run(["debootstrap", *flags, "bookworm", image], check=True, stdout=subprocess.DEVNULL)
+    network = Network(count)
+    cleanup.callback(network.close)
+    hosts = [Host(number, network, image, folder, cleanup) for number in network.hosts]
+    for host in hosts:
+        eventually(partial(host.run, "systemctl is-active multi-user.target"), f"{host.name} to boot")
+    return hosts
