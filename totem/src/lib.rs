@@ -2,12 +2,21 @@
 
 #![forbid(unsafe_code)]
 
+mod bitmap;
 mod id;
 mod key;
+mod membership;
+mod policy;
+mod promise;
 mod report;
 mod time;
+mod transport;
 
 pub use id::{Incarnation, MAX_LINKS, MAX_NODES, Member, NodeId, Ring, RingId, RingSeq};
 pub use key::{Key, KeyId, fingerprint};
-pub use report::{Counters, Cut, Departure, LinkReport, Rejection, Transmit};
+pub use membership::{Event, Setup, Totem};
+pub use policy::{Assessment, Ballot, Policy, Wire};
+pub use promise::{Held, Terms};
+pub use report::{Counters, Cut, Departure, LinkReport, Rejected, Rejection, Sighting, Transmit};
 pub use time::BootTime;
+pub use transport::{PROTOCOL_VERSION, Route};

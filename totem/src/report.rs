@@ -80,3 +80,26 @@ pub struct Counters {
 
 /// Two members of one ring, of which the first gets no answers from the second.
 pub type Cut = (NodeId, NodeId);
+
+/// Ignored packets of one cause: the last of them, and how many there were since the previous report.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Rejected {
+    pub cause: Rejection,
+    pub from: SocketAddr,
+    pub claimed_id: Option<NodeId>,
+    pub count: u64,
+}
+
+/// What this node knows of a node that is not in its ring.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Sighting {
+    NeverHeard,
+    NoAddress,
+    Stopped { at: BootTime },
+    Silent { since: BootTime },
+    OneWay,
+    Lossy,
+    BackingOff { until: BootTime },
+    Rejected(Rejection),
+    Reached { representative: NodeId, quorate: bool },
+}

@@ -1,0 +1,210 @@
+//! Fanning the token out, as the representative or its stand-in.
+
+use super::Totem;
+use super::wire::{Message, Return, Token};
+use crate::bitmap::Bitmap;
+use crate::transport::{Origin, Route};
+use crate::{BootTime, Cut, Held, NodeId, Policy, Terms};
+
+/// A lease takes three tokens, so a new carrier sends two more without a pause.
+const HURRIED_ROUNDS: u8 = 2;
+const MAX_CUTS: usize = 32;
+
+struct Round {
+    token: Token,
+    sent_at: BootTime,
+    resent: bool,
+    returned: Bitmap,
+    promised: Bitmap,
+    /// How many members have yet to return it, of those that may be expected to.
+    awaited: usize,
+}
+
+pub struct Carrier<P: Policy> {
+    round: Option<Round>,
+    next_round_at: BootTime,
+    resend_at: BootTime,
+    hurried_rounds: u8,
+    /// The length of each member's last promise.
+    offers: Vec<Option<Terms>>,
+    /// By position: the verdict, for a member that has not shown that it installed the ring.
+    uninstalled: Vec<Option<P::Verdict>>,
+}
+
+impl<P: Policy> Carrier<P> {
+    pub fn new(now: BootTime, members: usize, uninstalled: Vec<Option<P::Verdict>>) -> Self {
+        Self {
+            round: None,
+            next_round_at: now,
+            resend_at: BootTime::NEVER,
+            hurried_rounds: HURRIED_ROUNDS,
+            offers: vec![None; members],
+            uninstalled,
+        }
+    }
+
+    pub fn deadline(&self) -> BootTime {
+        self.next_round_at.min(self.resend_at)
+    }
+
+    pub fn hurry(&mut self, now: BootTime) {
+        (self.hurried_rounds, self.next_round_at) = (HURRIED_ROUNDS, now);
+    }
+
+    /// Whether it has had a round in which to learn whom it reaches.
+    pub fn has_listened(&self) -> bool {
+        self.offers.iter().any(Option::is_some)
+    }
+}
+
+impl<P: Policy> Totem<P> {
+    pub(super) fn tend_carrying(&mut self, now: BootTime, policy: &mut P) {
+        let Some(carrier) = &self.carrier else { return };
+        if now >= carrier.next_round_at {
+            self.start_round(now, policy);
+        } else if now >= carrier.resend_at {
+            self.send_token(now, true);
+        }
+    }
+
+    /// Whether a round waits for that member. A stand-in does not wait for the representative that it stands in for.
+    fn is_awaited(&self, position: usize) -> bool {
+        position != self.position
+            && !self.promises.is_released(position)
+            && self.ring.members[position].id != self.ring.id.representative
+    }
+
+    fn start_round(&mut self, now: BootTime, policy: &mut P) {
+        let Some(carrier) = &mut self.carrier else { return };
+        let previous = carrier.round.take();
+        if previous.is_some() {
+            let own = &mut carrier.offers[self.position];
+            own.get_or_insert(self.offer);
+        }
+        let terms = carrier.offers.iter().flatten().copied().reduce(Terms::shortest).unwrap_or(self.offer);
+        if previous.is_some() {
+            carrier.offers[self.position] = Some(self.offer);
+            self.set_pace(now, terms.timeout());
+        }
+        self.reconsider_now(now, policy);
+
+        let (everyone, timeout) = (0..self.ring.members.len(), self.timeout());
+        let renewed = |position: usize| {
+            previous.as_ref().is_some_and(|round| round.promised.contains(position))
+                && self.promises.may_give(position, self.ring.id.seq)
+        };
+        let listed: Bitmap = everyone.clone().filter(|&at| at == self.position || renewed(at)).collect();
+        // The next token lists this node, which tells all listed here that it promised them.
+        self.promise_listed(now, &listed);
+        let hears = |position: usize| {
+            let member = &self.ring.members[position];
+            self.peers.get(&member.id).is_some_and(|peer| {
+                peer.incarnation == member.incarnation && peer.answered_within(now, timeout / 4)
+            })
+        };
+        let heard = everyone.clone().filter(|&position| position == self.position || hears(position)).collect();
+        let round = previous.as_ref().map_or(self.serial + 2, |previous| previous.token.round + 1);
+        self.serial = self.serial.max(round);
+        self.following.cuts = self.reported_cuts(&heard);
+        let (ring, score, cuts) = (self.ring.id, self.candidacy.score, self.following.cuts.clone());
+        let token = Token { ring, round, listed, terms, heard, heard_on_link: None, score, cuts };
+        let awaited = everyone.filter(|&position| self.is_awaited(position)).count();
+
+        let Some(carrier) = &mut self.carrier else { return };
+        let (returned, promised) = (Bitmap::default(), Bitmap::default());
+        carrier.round = Some(Round { token, sent_at: now, resent: false, returned, promised, awaited });
+        carrier.next_round_at = match (carrier.hurried_rounds, awaited) {
+            (0, _) => now + timeout / 10,
+            (_, 0) => now,
+            _ => now + timeout / 30,
+        };
+        carrier.hurried_rounds = carrier.hurried_rounds.saturating_sub(1);
+        self.send_token(now, false);
+        self.beacon(now, policy);
+        self.transport.free_idle_chunks(now);
+    }
+
+    fn reported_cuts(&self, heard: &Bitmap) -> Vec<Cut> {
+        let is_heard = |id| self.ring.position(id).is_some_and(|position| heard.contains(position));
+        let all = self.peers.iter().flat_map(|(id, peer)| peer.unreached.iter().map(|other| (*id, *other)));
+        all.filter(|(id, other)| is_heard(*id) && is_heard(*other)).take(MAX_CUTS).collect()
+    }
+
+    /// Sends the token on every link, to each member that has not returned it.
+    fn send_token(&mut self, now: BootTime, again: bool) {
+        let timeout = self.timeout();
+        let Some(Carrier { round: Some(round), resend_at, uninstalled, .. }) = &mut self.carrier else { return };
+        round.resent = again;
+        let mut installs = Vec::new();
+        let mut missing = Vec::with_capacity(self.ring.members.len());
+        for (position, member) in self.ring.members.iter().enumerate() {
+            if position == self.position || round.returned.contains(position) || self.promises.is_released(position) {
+                continue;
+            }
+            missing.push(member.id);
+            if let Some(Some(verdict)) = uninstalled.get(position) {
+                installs.push((member.id, Message::Install { ring: self.ring.id, verdict: verdict.clone() }));
+            }
+        }
+        *resend_at = if missing.is_empty() { BootTime::NEVER } else { now + timeout / 29 };
+        let token = round.token.clone();
+        for (id, install) in installs {
+            self.send(now, &[id], Route::AllLinks, install);
+        }
+        self.note_probes(now, &missing);
+        for link in 0..self.transport.links {
+            let works = |position: &usize| {
+                let contact = self.transport.contacts.get(&self.ring.members[*position].id);
+                contact.and_then(|contact| contact.paths.get(usize::from(link))).is_some_and(|p| p.works(now, timeout))
+            };
+            let heard_on_link = (self.transport.links > 1).then(|| (0..self.ring.members.len()).filter(works).collect());
+            self.send(now, &missing, Route::Link(link), Message::Token(Token { heard_on_link, ..token.clone() }));
+        }
+    }
+
+    pub(super) fn handle_return(&mut self, now: BootTime, origin: Origin, returned: Return<P::Card>) {
+        let Return { ring, round: number, promise, hears_multicast, unreached, standing } = returned;
+        let position = self.member_position(origin.node).filter(|_| standing.ring == self.ring.id);
+        let round = self.carrier.as_ref().and_then(|carrier| carrier.round.as_ref());
+        let current = round.filter(|round| (round.token.ring, round.token.round) == (ring, number));
+        let round_trip = current.filter(|round| !round.resent).map(|round| now - round.sent_at);
+        let position = position.filter(|_| current.is_some());
+        self.note_answer(now, origin, round_trip);
+        self.note_standing(now, origin.node, standing);
+        if let Some(peer) = self.peers.get_mut(&origin.node) {
+            (peer.hears_multicast, peer.unreached) = (hears_multicast, unreached);
+        }
+
+        let Some(position) = position else { return };
+        let (awaited, timeout) = (self.is_awaited(position), self.timeout());
+        let Some(carrier) = &mut self.carrier else { return };
+        let Some(round) = &mut carrier.round else { return };
+        if let Some(verdict) = carrier.uninstalled.get_mut(position) {
+            *verdict = None;
+        }
+        if let Some(terms) = promise {
+            round.promised.insert(position);
+            carrier.offers[position] = Some(terms);
+            self.promises.hold(position, Held::dated(round.sent_at, terms));
+        }
+        if round.returned.contains(position) {
+            return;
+        }
+        round.returned.insert(position);
+        round.awaited = round.awaited.saturating_sub(usize::from(awaited));
+        if awaited && round.awaited == 0 {
+            let hurried = carrier.next_round_at < round.sent_at + timeout / 20;
+            carrier.next_round_at = if hurried { now } else { carrier.next_round_at };
+            if self.ring.id.representative == self.me.id {
+                carrier.resend_at = BootTime::NEVER;
+            }
+        }
+    }
+
+    /// Members that the multicast group does not reach. Only a carrier knows.
+    pub fn multicast_missing(&self) -> Vec<NodeId> {
+        let known = self.transport.multicast.is_some() && self.carrier.is_some();
+        let deaf = |id: &NodeId| known && self.peers.get(id).is_some_and(|peer| !peer.hears_multicast);
+        self.ring.ids().filter(deaf).collect()
+    }
+}

@@ -1,0 +1,190 @@
+//! Forming a ring, as a member: accepting an invitation, waiting out promises, and committing.
+
+use std::time::Duration;
+
+use super::Totem;
+use super::wire::{Invite, Message, Roster, Score, Stance};
+use crate::transport::Route;
+use crate::{BootTime, Departure, MAX_NODES, Member, NodeId, Policy, Ring, RingId, RingSeq};
+
+/// The one proposal that this node has accepted. Until it commits, it may still change its mind.
+pub struct Invitation {
+    pub proposer: NodeId,
+    attempt: u64,
+    pub score: Score,
+    seq: RingSeq,
+    members: Vec<Member>,
+    left: Vec<(Member, Departure)>,
+    /// The positions in the installed ring that it leaves out.
+    left_out: Vec<usize>,
+    valid_for: Duration,
+    lapses_at: BootTime,
+    /// Set by the commit message: the leader that it names.
+    commit: Option<Option<NodeId>>,
+    /// What the proposer was last told.
+    told: Option<Stance>,
+    waits_until: BootTime,
+}
+
+impl Invitation {
+    pub fn deadline(&self) -> BootTime {
+        self.lapses_at.min(self.waits_until)
+    }
+}
+
+/// The last ring that this node committed to, if it has not installed it.
+pub struct Commitment {
+    pub ring: Ring,
+    pub attempt: u64,
+    pub left: Vec<(Member, Departure)>,
+}
+
+impl<P: Policy> Totem<P> {
+    /// Once true, the installed ring may change nothing that this node has stated for the next.
+    pub fn is_committed_beyond_ring(&self) -> bool {
+        self.sequences.committed > self.ring.id.seq
+    }
+
+    fn reply(&mut self, now: BootTime, to: NodeId, attempt: u64, stance: Stance, policy: &P) {
+        let standing = self.standing(now, policy);
+        self.send(now, &[to], Route::AllLinks, Message::Reply { attempt, stance, standing });
+    }
+
+    pub(super) fn handle_invite(&mut self, now: BootTime, from: NodeId, invite: Invite, policy: &mut P) {
+        let Invite { attempt, seq, score, valid_for, roster, left } = invite;
+        if self.invitation.as_ref().is_some_and(|held| held.proposer == from && attempt < held.attempt) {
+            return;
+        }
+        for (member, _) in left.iter().filter(|(member, why)| *why == Departure::Stopped && member.id != from) {
+            self.note_stop(now, member.id, member.incarnation);
+        }
+        let own = from == self.me.id;
+        if !own && (self.followed_score(now, Some(from)) > Some(score) || self.outbids(now, score, policy)) {
+            self.withdraw_if(|held| held.proposer == from);
+            return self.reply(now, from, attempt, Stance::Refused, policy);
+        }
+        let valid_for = valid_for.min(self.timeout() * 64);
+        if let Some(held) = self.invitation.as_mut().filter(|held| (held.proposer, held.attempt) == (from, attempt)) {
+            if held.commit.is_none() {
+                (held.score, held.seq, held.lapses_at, held.told) = (score, held.seq.max(seq), now + valid_for, None);
+            }
+            return;
+        }
+        let Some(members) = self.read_roster(roster, &left) else {
+            return self.reply(now, from, attempt, Stance::Puzzled, policy);
+        };
+        if !self.is_sound(from, &members) {
+            return self.reply(now, from, attempt, Stance::Refused, policy);
+        }
+        if !own {
+            self.abandon_attempt(now, &[]);
+        }
+        let stays = |member: &Member| members.binary_search_by_key(&member.id, |it| it.id).is_ok_and(|at| members[at] == *member);
+        let left_out: Vec<usize> = (0..self.ring.members.len()).filter(|&at| !stays(&self.ring.members[at])).collect();
+        self.promises.withhold(&left_out);
+        self.invitation = Some(Invitation {
+            proposer: from,
+            attempt,
+            score,
+            seq,
+            members,
+            left,
+            left_out,
+            valid_for,
+            lapses_at: now + valid_for,
+            commit: None,
+            told: None,
+            waits_until: BootTime::NEVER,
+        });
+    }
+
+    fn read_roster(&self, roster: Roster, left: &[(Member, Departure)]) -> Option<Vec<Member>> {
+        match roster {
+            Roster::Whole(members) => Some(members),
+            Roster::Changed { base, mut added } if base == self.ring.id => {
+                let mut gone: Vec<NodeId> = left.iter().map(|(member, _)| member.id).collect();
+                gone.sort_unstable();
+                added.extend(self.ring.members.iter().filter(|member| gone.binary_search(&member.id).is_err()));
+                added.sort_by_key(|member| member.id);
+                Some(added)
+            }
+            Roster::Changed { .. } | Roster::Same => None,
+        }
+    }
+
+    fn is_sound(&self, proposer: NodeId, members: &[Member]) -> bool {
+        // A retired incarnation's commitment may be one that its successor has forgotten, and gone against.
+        let retired = |member: &Member| {
+            self.ring.member(member.id) != Some(member) && self.transport.is_retired(member.id, member.incarnation)
+        };
+        members.len() <= MAX_NODES
+            && members.is_sorted_by(|a, b| a.id < b.id)
+            && members.contains(&self.me)
+            && members.iter().any(|member| member.id == proposer)
+            && !members.iter().any(retired)
+    }
+
+    pub(super) fn handle_commit(
+        &mut self,
+        now: BootTime,
+        from: NodeId,
+        attempt: u64,
+        seq: RingSeq,
+        leader: Option<NodeId>,
+        policy: &P,
+    ) {
+        let id = RingId { seq, representative: from };
+        let repeated = self.commitment.as_ref().is_some_and(|it| (it.ring.id, it.attempt) == (id, attempt));
+        match self.invitation.as_mut().filter(|held| (held.proposer, held.attempt) == (from, attempt)) {
+            Some(held) if repeated || seq > self.sequences.committed => {
+                (held.seq, held.commit, held.lapses_at, held.told) = (seq, Some(leader), now + held.valid_for, None);
+            }
+            _ if repeated => self.reply(now, from, attempt, Stance::Committed, policy),
+            _ if self.ring.id == id => {}
+            _ => self.reply(now, from, attempt, Stance::Refused, policy),
+        }
+    }
+
+    pub(super) fn handle_cancel(&mut self, from: NodeId, attempt: u64) {
+        self.withdraw_if(|held| held.proposer == from && held.attempt <= attempt);
+    }
+
+    pub(super) fn withdraw_if(&mut self, condition: impl FnOnce(&mut Invitation) -> bool) {
+        if self.invitation.take_if(condition).is_some() {
+            self.promises.withhold(&[]);
+        }
+    }
+
+    pub(super) fn tend_invitation(&mut self, now: BootTime, policy: &P) {
+        self.withdraw_if(|held| now >= held.lapses_at);
+        let Some(held) = &mut self.invitation else { return };
+        let sequences = &mut self.sequences;
+        sequences.wanted = sequences.wanted.max(held.seq);
+        let done = self.commitment.as_ref().is_some_and(|it| (it.ring.id.representative, it.attempt) == (held.proposer, held.attempt));
+
+        let mut free_at = held.left_out.iter().map(|&at| self.promises.given_until(at)).max().unwrap_or_default();
+        if held.commit.is_some_and(|leader| leader != Some(self.me.id)) && !done {
+            self.resigned |= self.ring.leader == Some(self.me.id);
+            free_at = free_at.max(policy.resigned_by(now));
+        }
+        held.waits_until = if now < free_at && !done { free_at } else { BootTime::NEVER };
+        let stance = match held.commit {
+            _ if done => Stance::Committed,
+            _ if now < free_at => Stance::Waiting,
+            None if sequences.reserved < held.seq && !sequences.disk_sick => Stance::Waiting,
+            None => Stance::Ready,
+            Some(leader) => {
+                sequences.committed = held.seq;
+                held.left_out.iter().for_each(|&position| self.promises.part(position));
+                let id = RingId { seq: held.seq, representative: held.proposer };
+                let ring = Ring { id, members: held.members.clone(), leader };
+                self.commitment = Some(Commitment { ring, attempt: held.attempt, left: held.left.clone() });
+                Stance::Committed
+            }
+        };
+        if held.told.replace(stance) != Some(stance) {
+            let (proposer, attempt) = (held.proposer, held.attempt);
+            self.reply(now, proposer, attempt, stance, policy);
+        }
+    }
+}

@@ -1,0 +1,54 @@
+//! Passing from one ring to the next, once every member has committed to it.
+
+use std::sync::Arc;
+
+use super::{Event, Totem};
+use crate::{BootTime, Departure, Member, NodeId, Policy, RingId};
+
+impl<P: Policy> Totem<P> {
+    pub(super) fn handle_install(&mut self, now: BootTime, from: NodeId, id: RingId, verdict: P::Verdict) {
+        let awaited = |commitment: &mut super::Commitment| commitment.ring.id == id && id.representative == from;
+        let Some(commitment) = self.commitment.take_if(awaited) else { return };
+        let Some(position) = commitment.ring.position(self.me.id) else { return };
+        let (old, new) = (self.ring.clone(), Arc::new(commitment.ring));
+        let (passes, timeout) = (P::passes(&verdict), self.timeout());
+
+        let mut left = Vec::new();
+        for (place, member) in old.members.iter().enumerate().filter(|(_, it)| new.member(it.id) != Some(it)) {
+            let told = commitment.left.iter().find(|(it, _)| it == member).map(|(_, why)| *why);
+            let departure = match told {
+                _ if self.promises.is_released(place) => Departure::Stopped,
+                _ if new.contains(member.id) => Departure::Restarted,
+                told => told.unwrap_or(Departure::Unreachable),
+            };
+            left.push((member.id, departure));
+            if let Some(peer) = self.peers.get_mut(&member.id).filter(|peer| peer.incarnation == member.incarnation) {
+                peer.left(now, timeout, passes && departure != Departure::Stopped);
+            }
+        }
+        let joined: Vec<Member> = new.members.iter().filter(|it| old.member(it.id) != Some(it)).copied().collect();
+
+        self.promises.install(Some(&old), &new);
+        for (place, member) in new.members.iter().enumerate().filter(|(place, _)| *place != position) {
+            self.transport.vouch(member.id, member.incarnation);
+            let peer = self.meet(member.id, member.incarnation);
+            peer.joined(now, old.member(member.id) != Some(member));
+            if peer.stopped_at.is_some() {
+                self.promises.release(place);
+            }
+        }
+        // A joiner's lease is three tokens away; a member that moved on with a lease may ask whenever it runs low.
+        if !self.is_anchored(now) || !joined.is_empty() {
+            self.probing.hold_asks(now + timeout / 20);
+        }
+        (self.ring, self.position, self.ring_passes) = (new.clone(), position, passes);
+        (self.resigned, self.wants_new_ring, self.carrier, self.invitation) = (false, false, None, None);
+        self.abandon_attempt(now, &[]);
+        self.follow_new_ring(now);
+        self.probing.begin_ring(now, timeout);
+        self.candidacy.begin_ring();
+        self.transport.counters.rings += 1;
+        let joined = joined.into_iter().map(|member| member.id).collect();
+        self.events.push_back(Event::Installed { ring: new, verdict, joined, left });
+    }
+}

@@ -1,0 +1,360 @@
+//! Pings: to find absent nodes, to learn whom this node reaches, and to ask for promises directly.
+
+use std::ops::Bound;
+use std::time::Duration;
+
+use super::Totem;
+use super::wire::{Message, Ping, Pong};
+use crate::transport::{Origin, Route};
+use crate::{BootTime, Held, NodeId, Policy};
+
+/// However long the timeout, a healed partition is noticed within this time.
+const LONGEST_PROBE_GAP: Duration = Duration::from_millis(250);
+const FIRST_PROBE_GAP: Duration = Duration::from_millis(4);
+/// How many absent nodes are called at a time by the carrier of a ring, and by anyone else.
+const CARRIER_SWEEP: usize = 64;
+const MEMBER_SWEEP: usize = 8;
+/// Members test their paths to one another, for `status`, with one ping in this many rounds.
+const ROUNDS_PER_SURVEY: u32 = 8;
+const MAX_UNREACHED: usize = 8;
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Purpose {
+    Survey,
+    Seek,
+    Ask,
+}
+
+pub struct Probing {
+    started_at: BootTime,
+    next_at: BootTime,
+    last_at: BootTime,
+    /// Until then this node probes every member and weighs its own candidacy.
+    gathering_until: BootTime,
+    /// Since when it has reached a node that its carrier does not.
+    stray_since: Option<BootTime>,
+    next_ask_at: BootTime,
+    multicast_heard_at: BootTime,
+    /// Where each rotation through the nodes goes on.
+    absent_cursor: Option<NodeId>,
+    gather_cursor: usize,
+    ask_cursor: usize,
+    survey_rounds: u32,
+    surveyed: Option<NodeId>,
+    pub unreached: Vec<NodeId>,
+}
+
+impl Probing {
+    pub fn new(now: BootTime) -> Self {
+        Self {
+            started_at: now,
+            next_at: now,
+            last_at: BootTime(0),
+            gathering_until: BootTime(0),
+            stray_since: None,
+            next_ask_at: now,
+            multicast_heard_at: now,
+            absent_cursor: None,
+            gather_cursor: 0,
+            ask_cursor: 0,
+            survey_rounds: 0,
+            surveyed: None,
+            unreached: Vec::new(),
+        }
+    }
+
+    pub fn wake(&mut self, now: BootTime) {
+        self.next_at = self.next_at.min(now.max(self.last_at + FIRST_PROBE_GAP));
+    }
+
+    pub fn hold_asks(&mut self, until: BootTime) {
+        self.next_ask_at = self.next_ask_at.max(until);
+    }
+
+    pub fn begin_ring(&mut self, now: BootTime, timeout: Duration) {
+        (self.gathering_until, self.stray_since, self.multicast_heard_at) = (BootTime(0), None, now);
+        self.unreached.clear();
+        self.next_at = self.next_at.min(now + (timeout / 10).min(LONGEST_PROBE_GAP));
+    }
+
+    pub fn is_gathering(&self, now: BootTime) -> bool {
+        now < self.gathering_until
+    }
+
+    pub fn hears_multicast(&self, now: BootTime, timeout: Duration) -> bool {
+        now < self.multicast_heard_at + timeout / 2
+    }
+}
+
+/// Up to `most` of the wanted positions, going round from the cursor.
+fn rotate(cursor: &mut usize, count: usize, most: usize, wanted: impl Fn(usize) -> bool) -> Vec<usize> {
+    let chosen: Vec<usize> = (0..count).map(|step| (*cursor + step) % count).filter(|&at| wanted(at)).take(most).collect();
+    *cursor = chosen.last().map_or(0, |last| last + 1);
+    chosen
+}
+
+impl<P: Policy> Totem<P> {
+    fn ask_at(&self) -> BootTime {
+        let low_at = self.lease - self.timeout() * 45 / 100;
+        if self.ring_passes { low_at.max(self.probing.next_ask_at) } else { BootTime::NEVER }
+    }
+
+    pub(super) fn probing_deadline(&self) -> BootTime {
+        self.probing.next_at.min(self.ask_at())
+    }
+
+    pub(super) fn tend_probing(&mut self, now: BootTime, policy: &mut P) {
+        if now >= self.ask_at() {
+            self.ask_for_promises(now, policy);
+        }
+        if now >= self.probing.next_at {
+            self.probe(now, policy);
+        }
+    }
+
+    /// The last resort, when tokens do not bring enough promises. All members at once may need it, so in a large ring
+    /// each asks a share at a time.
+    fn ask_for_promises(&mut self, now: BootTime, policy: &P) {
+        let (count, timeout) = (self.ring.members.len(), self.timeout());
+        self.probing.next_ask_at = now + timeout / 20;
+        let short = |position: usize| {
+            position != self.position
+                && !self.promises.is_released(position)
+                && self.promises.held(position).until < now + timeout * 6 / 10
+        };
+        let asked = rotate(&mut self.probing.ask_cursor, count, (count / 6).max(32), short);
+        let asked: Vec<NodeId> = asked.into_iter().map(|position| self.ring.members[position].id).collect();
+        self.ping(now, &asked, Purpose::Ask, policy);
+        self.probing.next_at = self.probing.next_at.min(now + timeout / 20);
+    }
+
+    fn probe(&mut self, now: BootTime, policy: &mut P) {
+        let timeout = self.timeout();
+        let carrying = self.carrier.is_some();
+        let standing_in = carrying && self.ring.id.representative != self.me.id;
+        let strayed = !carrying && self.reaches_a_stray(now, policy);
+        self.probing.stray_since = strayed.then(|| self.probing.stray_since.unwrap_or(now));
+        if standing_in || self.probing.stray_since.is_some_and(|since| now >= since + timeout / 12) {
+            self.probing.gathering_until = now + timeout * 3 / 2;
+        }
+        let gathering = self.probing.is_gathering(now);
+        let seeking = carrying || gathering || !self.ring_passes;
+
+        let mut targets = Vec::new();
+        let mut being_admitted = false;
+        for (&id, peer) in self.peers.iter().filter(|(_, peer)| peer.stopped_at.is_none()) {
+            let answers = peer.answered_within(now, timeout);
+            let wanted = match self.member_position(id) {
+                Some(position) => !carrying && now < peer.seeking_until && !self.carrier_hears(now, position),
+                None => now < peer.seeking_until || (seeking && answers),
+            };
+            if wanted {
+                targets.push(id);
+                being_admitted |= answers && peer.standing.as_ref().is_some_and(|it| self.is_far_larger(it.score.members));
+            }
+        }
+        if gathering && !carrying {
+            let count = self.ring.members.len();
+            let others = rotate(&mut self.probing.gather_cursor, count, (count / 4).max(32), |at| at != self.position);
+            targets.extend(others.into_iter().map(|position| self.ring.members[position].id));
+        }
+        if seeking {
+            let most = if carrying && self.ring.members.len() > 1 { CARRIER_SWEEP } else { MEMBER_SWEEP };
+            self.sweep_absent(most, &mut targets);
+        }
+        targets.sort_unstable();
+        targets.dedup();
+        self.ping(now, &targets, if seeking { Purpose::Seek } else { Purpose::Survey }, policy);
+
+        // A node that has just started calls often at first, since its peers may be starting too.
+        let (usual, age) = ((timeout / 10).min(LONGEST_PROBE_GAP), now - self.probing.started_at);
+        let young = age < usual && carrying && !being_admitted;
+        if young {
+            self.beacon(now, policy);
+        }
+        let gap = if young { age.clamp(FIRST_PROBE_GAP.min(usual), usual) } else { usual };
+        let idle = targets.is_empty() && !gathering && !young && !strayed;
+        (self.probing.last_at, self.probing.next_at) = (now, if idle { BootTime::NEVER } else { now + gap });
+        if gathering && !carrying {
+            self.candidacy.plan_by(now);
+        }
+        self.forget_strangers(now);
+    }
+
+    /// Such a ring will admit this node; this node need not learn its way to each member.
+    fn is_far_larger(&self, members: u16) -> bool {
+        usize::from(members) > 8 + 2 * self.ring.members.len()
+    }
+
+    fn sweep_absent(&mut self, most: usize, targets: &mut Vec<NodeId>) {
+        let (contacts, cursor) = (&self.transport.contacts, self.probing.absent_cursor);
+        let later = contacts.range((cursor.map_or(Bound::Unbounded, Bound::Excluded), Bound::Unbounded));
+        let earlier = contacts.iter().take_while(|(id, _)| Some(**id) <= cursor);
+        let absent = later.chain(earlier).map(|(id, _)| *id).filter(|id| self.member_position(*id).is_none());
+        let before = targets.len();
+        targets.extend(absent.take(most));
+        self.probing.absent_cursor = targets[before..].last().copied();
+    }
+
+    fn forget_strangers(&mut self, now: BootTime) {
+        let forget_before = now - self.timeout() * 120;
+        self.transport.contacts.retain(|id, contact| {
+            let keep = self.ring.contains(*id) || contact.is_worth_keeping(forget_before);
+            if !keep {
+                self.peers.remove(id);
+            }
+            keep
+        });
+    }
+
+    /// Whether this node reaches one that its carrier leaves out for no reason but reach.
+    fn reaches_a_stray(&self, now: BootTime, policy: &mut P) -> bool {
+        let timeout = self.timeout();
+        let followed = self.followed_score(now, None).map(|score| score.candidate);
+        self.peers.iter().filter(|(_, peer)| peer.is_reached(now, timeout)).any(|(&id, peer)| {
+            let Some(standing) = &peer.standing else { return false };
+            match self.member_position(id) {
+                Some(position) => peer.answered_within(now, timeout / 6) && !self.carrier_hears(now, position),
+                None => {
+                    Some(standing.score.candidate) != followed
+                        && !standing.anchored
+                        && peer.backs_off_until(now, timeout).is_none()
+                        && self.assess(now, &[self.me.id.min(id), self.me.id.max(id)], policy).refused.is_empty()
+                }
+            }
+        })
+    }
+
+    /// Runs with each token that this node follows, so that it costs no wake-up of its own.
+    pub(super) fn survey(&mut self, now: BootTime, policy: &P) {
+        let timeout = self.timeout();
+        self.transport.free_idle_chunks(now);
+        let mut suspects = std::mem::take(&mut self.probing.unreached);
+        suspects.extend(self.probing.surveyed.filter(|id| !suspects.contains(id)));
+        suspects.retain(|id| {
+            self.peers.get(id).is_some_and(|peer| peer.is_overdue(now, timeout))
+                && self.member_position(*id).is_some_and(|position| self.carrier_hears(now, position))
+        });
+        let failed = |id: &&NodeId| self.peers.get(id).is_some_and(|peer| peer.has_failed_lately());
+        self.probing.unreached = suspects.iter().filter(failed).take(MAX_UNREACHED).copied().collect();
+        let rounds = self.probing.survey_rounds;
+        self.probing.survey_rounds = rounds.wrapping_add(1);
+        if rounds.is_multiple_of(ROUNDS_PER_SURVEY) {
+            let count = self.ring.members.len();
+            let step = 1 + (rounds / ROUNDS_PER_SURVEY) as usize % (count - 1).max(1);
+            let next = self.ring.members[(self.position + step) % count].id;
+            self.probing.surveyed = Some(next);
+            suspects.push(next);
+        }
+        self.ping(now, &suspects, Purpose::Survey, policy);
+    }
+
+    /// Calls to the multicast group, which both finds unlisted nodes and shows members that the group works.
+    pub(super) fn beacon(&mut self, now: BootTime, policy: &P) {
+        if self.transport.multicast.is_some() {
+            let standing = self.standing(now, policy);
+            self.encode(&Message::Ping(Ping { sent: now.0, asks: false, seeking: true, multicast: true, standing }));
+            self.transport.multicast(&self.scratch);
+        }
+    }
+
+    pub(super) fn greet(&mut self, now: BootTime, id: NodeId, policy: &P) {
+        let purpose = if self.carrier.is_some() { Purpose::Seek } else { Purpose::Survey };
+        self.ping(now, &[id], purpose, policy);
+    }
+
+    pub(super) fn ping(&mut self, now: BootTime, to: &[NodeId], purpose: Purpose, policy: &P) {
+        if to.is_empty() || to == [self.me.id] {
+            return;
+        }
+        self.note_probes(now, to);
+        let (asks, seeking) = (purpose == Purpose::Ask, purpose != Purpose::Survey);
+        let ping = Ping { sent: now.0, asks, seeking, multicast: false, standing: self.standing(now, policy) };
+        self.send(now, to, Route::AllLinks, Message::Ping(ping));
+    }
+
+    pub(super) fn note_probes(&mut self, now: BootTime, to: &[NodeId]) {
+        let timeout = self.timeout();
+        for id in to {
+            if let Some(peer) = self.peers.get_mut(id) {
+                peer.probed(now, timeout);
+            }
+            let paths = self.transport.contacts.get_mut(id).into_iter().flat_map(|contact| &mut contact.paths);
+            paths.for_each(|path| path.probed(now, timeout));
+        }
+    }
+
+    /// True if this is the first answer to the last probe.
+    pub(super) fn note_answer(&mut self, now: BootTime, origin: Origin, round_trip: Option<Duration>) -> bool {
+        let timeout = self.timeout();
+        if let Some(contact) = self.transport.contacts.get_mut(&origin.node) {
+            contact.path(origin.link).answered(now, round_trip);
+        }
+        self.peers.get_mut(&origin.node).is_some_and(|peer| peer.answered(now, timeout))
+    }
+
+    pub(super) fn note_seeker(&mut self, now: BootTime, id: NodeId) {
+        let timeout = self.timeout();
+        let Some(peer) = self.peers.get_mut(&id) else { return };
+        let newly = now >= std::mem::replace(&mut peer.seeking_until, now + timeout / 2);
+        if newly && self.carrier.is_some() {
+            // Its whole side of a healed partition may be there: call them all, so that one ring change merges them.
+            self.probing.wake(now);
+        } else {
+            self.probing.next_at = self.probing.next_at.min(now + timeout / 20);
+        }
+    }
+
+    pub(super) fn handle_ping(&mut self, now: BootTime, origin: Origin, ping: Ping<P::Card>, policy: &P) {
+        let Some(asker) = self.peers.get(&origin.node).map(|peer| peer.incarnation) else { return };
+        let position = self.member_position(origin.node);
+        let its_ring = ping.standing.ring;
+        self.note_standing(now, origin.node, ping.standing);
+        if ping.multicast && position.is_some() && its_ring == self.ring.id {
+            return self.probing.multicast_heard_at = now;
+        }
+        if ping.multicast && self.carrier.is_none() && self.transport.rng.usize(..self.ring.members.len()) >= 12 {
+            return;
+        }
+        if ping.seeking {
+            self.note_seeker(now, origin.node);
+        }
+        let promised = position.filter(|&position| ping.asks && self.promises.may_give(position, its_ring.seq));
+        if let Some(position) = promised {
+            self.promises.give(position, now + self.offer.binds_for());
+        }
+        let promise = promised.map(|_| self.offer);
+        let pong = Pong { asker, sent: ping.sent, promise, standing: self.standing(now, policy) };
+        self.send(now, &[origin.node], Route::Link(origin.link), Message::Pong(pong));
+    }
+
+    pub(super) fn handle_pong(&mut self, now: BootTime, origin: Origin, pong: Pong<P::Card>, policy: &P) {
+        let (sent, id, timeout) = (BootTime(pong.sent), origin.node, self.timeout());
+        if pong.asker != self.me.incarnation || sent > now || now > sent + timeout {
+            return;
+        }
+        let position = self.member_position(id);
+        if let (Some(position), Some(terms)) = (position, pong.promise) {
+            self.promises.hold(position, Held::dated(sent, terms));
+        }
+        let (its_carrier, far_larger) = (pong.standing.ring.representative, self.is_far_larger(pong.standing.score.members));
+        let was_reached = self.peers.get(&id).is_some_and(|peer| peer.is_reached(now, timeout));
+        let first = self.note_answer(now, origin, Some(now - sent));
+        self.note_standing(now, id, pong.standing);
+        let Some(peer) = self.peers.get(&id) else { return };
+        let (proving, carrying) = (peer.is_proving(), self.carrier.is_some());
+        if position.is_none() && carrying && !was_reached {
+            self.candidacy.await_joiners(now, timeout, self.ring.members.len());
+            self.probing.next_at = self.probing.next_at.min(now + (timeout / 10).min(LONGEST_PROBE_GAP));
+        }
+        // Probes go back to back until the path has proved itself, so a sound one is ready in four round trips.
+        let awaited = first || !peer.is_being_probed(now, timeout);
+        if awaited && proving && (position.is_some() || (carrying && !far_larger)) {
+            self.ping(now, &[id], if carrying { Purpose::Seek } else { Purpose::Survey }, policy);
+        }
+        let unmet = |id| self.peers.get(&id).is_none_or(|peer| peer.stopped_at.is_some());
+        if first && carrying && position.is_none() && its_carrier != self.me.id && unmet(its_carrier) {
+            self.ping(now, &[its_carrier], Purpose::Seek, policy);
+        }
+    }
+}

@@ -1,0 +1,53 @@
+//! What totem asks of the layer that knows the vote rules.
+
+use std::fmt::Debug;
+
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+use crate::{BootTime, Incarnation, NodeId};
+
+/// A value that travels in packets.
+pub trait Wire: Clone + Debug + Serialize + DeserializeOwned {}
+
+impl<T: Clone + Debug + Serialize + DeserializeOwned> Wire for T {}
+
+/// One node of a ring that is planned or being formed.
+#[derive(Debug)]
+pub struct Ballot<'a, C> {
+    pub id: NodeId,
+    pub incarnation: Incarnation,
+    pub witness: bool,
+    /// Whether its disk covers the ring's sequence, so that a restart cannot make it forget its commitment.
+    pub durable: bool,
+    pub card: &'a C,
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct Assessment {
+    /// Nodes that do not belong in one ring with the assessing node. The rest is judged without them.
+    pub refused: Vec<NodeId>,
+    pub passes: bool,
+    pub keeps_leader: bool,
+    /// The judgement may change when something arrives that the policy has asked for.
+    pub provisional: bool,
+}
+
+/// Ballots are sorted by id, and include this node's.
+pub trait Policy {
+    /// What each node says of itself in every probe, return and reply.
+    type Card: Wire + PartialEq;
+    /// The judgement of a ring, which every member gets with its install.
+    type Verdict: Wire;
+    type Message: Wire;
+
+    fn card(&self, now: BootTime) -> Self::Card;
+    fn weight(card: &Self::Card) -> u32;
+    fn assess(&mut self, now: BootTime, ballots: &[Ballot<'_, Self::Card>]) -> Assessment;
+    fn choose_leader(&mut self, ballots: &[Ballot<'_, Self::Card>]) -> Option<NodeId>;
+    /// A verdict for each member, or `None` until the policy has what it needs.
+    fn judge(&mut self, now: BootTime, ballots: &[Ballot<'_, Self::Card>]) -> Option<Vec<Self::Verdict>>;
+    fn passes(verdict: &Self::Verdict) -> bool;
+    /// When nothing here will act as leader any longer, given that this node stops claiming now.
+    fn resigned_by(&self, now: BootTime) -> BootTime;
+}

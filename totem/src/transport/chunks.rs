@@ -1,0 +1,193 @@
+//! Control messages that exceed a packet. The receiver pulls them a window at a time.
+//!
+//! There is no timer here. A message is named by its content, so the resend that its sender makes anyway takes the
+//! transfer up where it stalled.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+
+use super::SAFE_PAYLOAD;
+use crate::{NodeId, fingerprint};
+
+const PIECE: usize = SAFE_PAYLOAD - 32;
+const WINDOW: usize = 32;
+/// Above a record with all the attributes that it may hold.
+pub const MAX_CONTROL_MESSAGE: usize = 40 << 20;
+const MAX_BYTES_EACH_WAY: usize = 2 * MAX_CONTROL_MESSAGE;
+const MAX_TRANSFERS: usize = 64;
+
+#[derive(Serialize, Deserialize)]
+pub enum Chunk<'a> {
+    Piece { message: u64, length: u32, index: u32, last_of_window: bool, bytes: &'a [u8] },
+    Need { message: u64, indexes: Vec<u32> },
+}
+
+struct Outgoing {
+    message: u64,
+    bytes: Arc<[u8]>,
+    offered_to: Vec<NodeId>,
+}
+
+struct Incoming {
+    from: NodeId,
+    message: u64,
+    bytes: Vec<u8>,
+    have: Vec<bool>,
+    missing: usize,
+    /// Every piece below this has come.
+    complete_below: usize,
+}
+
+#[derive(Default)]
+pub struct Chunks {
+    outgoing: VecDeque<Outgoing>,
+    incoming: VecDeque<Incoming>,
+}
+
+/// Some pieces of one message, to send.
+pub struct Pieces {
+    message: u64,
+    bytes: Arc<[u8]>,
+    indexes: Vec<u32>,
+}
+
+impl Pieces {
+    pub fn iter(&self) -> impl Iterator<Item = Chunk<'_>> {
+        self.indexes.iter().enumerate().filter_map(|(nth, &index)| {
+            let bytes = self.bytes.chunks(PIECE).nth(index as usize)?;
+            let last_of_window = nth + 1 == self.indexes.len();
+            Some(Chunk::Piece { message: self.message, length: self.bytes.len() as u32, index, last_of_window, bytes })
+        })
+    }
+}
+
+pub enum Progress {
+    Nothing,
+    Ask(Chunk<'static>),
+    Send(Pieces),
+    Whole(Vec<u8>),
+}
+
+fn make_room<T>(queue: &mut VecDeque<T>, wanted: usize, size: impl Fn(&T) -> usize) {
+    while queue.len() >= MAX_TRANSFERS || queue.iter().map(&size).sum::<usize>() + wanted > MAX_BYTES_EACH_WAY {
+        if queue.pop_front().is_none() {
+            return;
+        }
+    }
+}
+
+impl Chunks {
+    /// Keeps a message for its receivers to pull, and returns its name.
+    pub fn keep(&mut self, bytes: &[u8]) -> u64 {
+        if let Some(kept) = self.outgoing.iter().find(|kept| *kept.bytes == *bytes) {
+            return kept.message;
+        }
+        make_room(&mut self.outgoing, bytes.len(), |kept| kept.bytes.len());
+        let message = fingerprint(bytes);
+        self.outgoing.push_back(Outgoing { message, bytes: bytes.into(), offered_to: Vec::new() });
+        message
+    }
+
+    /// The first window of a kept message, or on a resend one piece, which makes the receiver ask for the rest.
+    pub fn offer(&mut self, message: u64, to: NodeId) -> Option<Pieces> {
+        let kept = self.outgoing.iter_mut().find(|kept| kept.message == message)?;
+        let count = match kept.offered_to.binary_search(&to) {
+            Ok(_) => 1,
+            Err(place) => {
+                kept.offered_to.insert(place, to);
+                kept.bytes.len().div_ceil(PIECE).min(WINDOW)
+            }
+        };
+        Some(Pieces { message, bytes: kept.bytes.clone(), indexes: (0..count as u32).collect() })
+    }
+
+    pub fn handle(&mut self, from: NodeId, chunk: Chunk<'_>) -> Progress {
+        match chunk {
+            Chunk::Need { message, mut indexes } => {
+                indexes.truncate(WINDOW);
+                let kept = self.outgoing.iter().find(|kept| kept.message == message);
+                kept.map_or(Progress::Nothing, |kept| {
+                    Progress::Send(Pieces { message, bytes: kept.bytes.clone(), indexes })
+                })
+            }
+            Chunk::Piece { message, length, index, last_of_window, bytes } => self
+                .add_piece(from, message, length as usize, index as usize, bytes, last_of_window)
+                .unwrap_or(Progress::Nothing),
+        }
+    }
+
+    fn add_piece(
+        &mut self,
+        from: NodeId,
+        message: u64,
+        length: usize,
+        index: usize,
+        bytes: &[u8],
+        last_of_window: bool,
+    ) -> Option<Progress> {
+        if length > MAX_CONTROL_MESSAGE {
+            return None;
+        }
+        let known = self.incoming.iter().position(|partial| (partial.from, partial.message) == (from, message));
+        let place = known.unwrap_or_else(|| {
+            make_room(&mut self.incoming, length, |partial| partial.bytes.len());
+            let missing = length.div_ceil(PIECE);
+            let (bytes, have) = (vec![0; length], vec![false; missing]);
+            self.incoming.push_back(Incoming { from, message, bytes, have, missing, complete_below: 0 });
+            self.incoming.len() - 1
+        });
+        let partial = &mut self.incoming[place];
+        let slot = partial.bytes.chunks_mut(PIECE).nth(index).filter(|slot| slot.len() == bytes.len())?;
+        if !std::mem::replace(&mut partial.have[index], true) {
+            slot.copy_from_slice(bytes);
+            partial.missing -= 1;
+        }
+        if partial.missing == 0 {
+            return self.incoming.remove(place).map(|whole| Progress::Whole(whole.bytes));
+        }
+        while partial.have[partial.complete_below] {
+            partial.complete_below += 1;
+        }
+        let wanted = (partial.complete_below..partial.have.len()).filter(|&index| !partial.have[index]);
+        let need = || Chunk::Need { message, indexes: wanted.take(WINDOW).map(|index| index as u32).collect() };
+        last_of_window.then(need).map(Progress::Ask)
+    }
+
+    /// Frees what is kept. A transfer that still matters begins again with its next resend.
+    pub fn clear(&mut self) {
+        *self = Self::default();
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_large_message_crosses_a_path_that_loses_half_of_all_packets() {
+        let mut rng = fastrand::Rng::with_seed(7);
+        let node = NodeId::new(1).unwrap();
+        let sent: Vec<u8> = (0..500_000).map(|_| rng.u8(..)).collect();
+        let (mut sender, mut receiver) = (Chunks::default(), Chunks::default());
+        for _resend in 0..1000 {
+            let message = sender.keep(&sent);
+            let mut window = sender.offer(message, node);
+            while let Some(pieces) = window.take() {
+                for piece in pieces.iter() {
+                    assert!(postcard::to_stdvec(&piece).unwrap().len() <= SAFE_PAYLOAD);
+                    match rng.bool().then(|| receiver.handle(node, piece)) {
+                        Some(Progress::Whole(got)) => return assert_eq!(got, sent),
+                        Some(Progress::Ask(need)) if rng.bool() => {
+                            let Progress::Send(next) = sender.handle(node, need) else { panic!() };
+                            window = Some(next);
+                        }
+                        _ => {}
+                    }
+                }
+            }
+        }
+        panic!("it never arrived");
+    }
+}

@@ -1,0 +1,248 @@
+//! Opening packets, and deciding which incarnation speaks for a node id.
+
+use std::net::SocketAddr;
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use super::seal::{Channel, Cipher, Header};
+use super::window::Window;
+use super::{MAX_CONTACTS, Transport};
+use crate::{BootTime, Incarnation, KeyId, NodeId, Rejection};
+
+const RETIRED_KEPT: usize = 8;
+
+pub struct Session {
+    pub incarnation: Incarnation,
+    /// One for each cluster key that it has used.
+    pub(super) ciphers: Vec<Cipher>,
+    window: Option<Window>,
+    pub heard_at: Option<BootTime>,
+}
+
+/// A challenge that an incarnation has yet to answer.
+pub(super) struct Challenge {
+    incarnation: Incarnation,
+    nonce: u64,
+    began: BootTime,
+    sent_at: BootTime,
+}
+
+#[derive(Serialize, Deserialize)]
+enum Handshake {
+    Challenge(u64),
+    Proof(u64),
+    /// Another live daemon has your id.
+    Taken,
+}
+
+/// Where a packet came from.
+#[derive(Clone, Copy, Debug)]
+pub struct Origin {
+    pub node: NodeId,
+    pub link: u8,
+}
+
+pub enum Opened<'a> {
+    Nothing,
+    /// An incarnation has just proved that it is alive, and now speaks for its id.
+    Greeted(NodeId, Incarnation),
+    Payload(Origin, Channel, &'a [u8]),
+}
+
+/// What membership knows that bears on a packet from an unknown incarnation.
+pub struct Welcome<F> {
+    /// Whether to answer a packet that is not addressed to this node alone.
+    pub unaddressed: bool,
+    /// Whether promises to the known incarnation of this id are running; `None` if it has released them.
+    pub promised: F,
+}
+
+impl Transport {
+    pub fn open<'a>(
+        &mut self,
+        now: BootTime,
+        from: SocketAddr,
+        packet: &'a mut [u8],
+        welcome: Welcome<impl Fn(NodeId) -> Option<bool>>,
+    ) -> Opened<'a> {
+        self.counters.packets_received += 1;
+        let opened = self.realm.read(packet).and_then(|header| {
+            self.unseal(now, from, &header, packet, welcome).map_err(|cause| (cause, Some(header.from)))
+        });
+        opened.unwrap_or_else(|(cause, claimed)| {
+            self.reject(now, cause, from, claimed);
+            Opened::Nothing
+        })
+    }
+
+    fn unseal<'a>(
+        &mut self,
+        now: BootTime,
+        from: SocketAddr,
+        header: &Header,
+        packet: &'a mut [u8],
+        welcome: Welcome<impl Fn(NodeId) -> Option<bool>>,
+    ) -> Result<Opened<'a>, Rejection> {
+        let (_, key) = self.keys.iter().find(|(id, _)| *id == header.key).ok_or(Rejection::WrongKey)?;
+        let own = (header.from, header.incarnation) == (self.me, self.incarnation);
+        if own || header.to.is_some_and(|to| to != self.me) {
+            return Ok(Opened::Nothing);
+        }
+        let derive = || self.realm.cipher(key, header.from, header.incarnation).ok_or(Rejection::Rubbish);
+        let contact = self.contacts.get_mut(&header.from);
+        let Some(contact) = contact.filter(|contact| contact.incarnation() == Some(header.incarnation)) else {
+            if header.to.is_none() && !welcome.unaddressed {
+                return Ok(Opened::Nothing);
+            }
+            let cipher = derive()?;
+            let payload = cipher.open(header, packet).ok_or(Rejection::Rubbish)?;
+            return self.meet(now, from, header, cipher, payload, (welcome.promised)(header.from));
+        };
+        let Some(session) = &mut contact.session else { return Ok(Opened::Nothing) };
+        if !session.ciphers.iter().any(|cipher| cipher.key == header.key) {
+            session.ciphers.reserve_exact(1);
+            session.ciphers.push(derive()?);
+        }
+        let cipher = session.ciphers.iter().find(|cipher| cipher.key == header.key);
+        let payload = cipher.and_then(|cipher| cipher.open(header, packet)).ok_or(Rejection::Rubbish)?;
+        let window = session.window.get_or_insert_with(|| Window::from(0));
+        if !window.admit(header.counter) {
+            return Err(Rejection::Replayed);
+        }
+        let newest = window.highest() == header.counter;
+        session.heard_at = Some(now);
+        let path = contact.path(header.link);
+        path.heard_at = Some(now);
+        if newest || path.learned.is_none() {
+            path.learned = Some(from);
+        }
+        self.note_key(header.key);
+        if header.channel == Channel::Handshake {
+            return self.answer_handshake(from, header, payload).map(|_| Opened::Nothing);
+        }
+        Ok(Opened::Payload(Origin { node: header.from, link: header.link }, header.channel, payload))
+    }
+
+    fn note_key(&mut self, key: KeyId) {
+        if self.sealer.as_ref().is_some_and(|sealer| sealer.key != key) {
+            self.other_key_in_use = Some(key);
+        }
+    }
+
+    /// Answers a challenge, and returns the nonce of a proof.
+    fn answer_handshake(&mut self, from: SocketAddr, header: &Header, payload: &[u8]) -> Result<Option<u64>, Rejection> {
+        match postcard::from_bytes(payload).map_err(|_| Rejection::Rubbish)? {
+            Handshake::Challenge(nonce) => self.send_handshake(from, header, &Handshake::Proof(nonce)),
+            Handshake::Proof(nonce) => return Ok(Some(nonce)),
+            Handshake::Taken => return Err(Rejection::DuplicateId),
+        }
+        Ok(None)
+    }
+
+    /// An authentic packet from an incarnation that has no session. It may be a recording.
+    fn meet(
+        &mut self,
+        now: BootTime,
+        from: SocketAddr,
+        header: &Header,
+        cipher: Cipher,
+        payload: &[u8],
+        promised: Option<bool>,
+    ) -> Result<Opened<'static>, Rejection> {
+        if header.from == self.me {
+            return Err(Rejection::DuplicateId);
+        }
+        if self.contacts.len() >= MAX_CONTACTS && !self.contacts.contains_key(&header.from) {
+            return Err(Rejection::Rubbish);
+        }
+        self.note_key(header.key);
+        let is_handshake = header.channel == Channel::Handshake;
+        let proof = if is_handshake { self.answer_handshake(from, header, payload)? } else { None };
+        let (timeout, nonce) = (self.timeout, self.rng.u64(..));
+        let contact = self.contacts.entry(header.from).or_default();
+        let retired = contact.retired.contains(&header.incarnation);
+        let challenge = contact.challenge.as_mut().filter(|challenge| challenge.incarnation == header.incarnation);
+        let Some(challenge) = challenge.filter(|challenge| now < challenge.sent_at + timeout * 2) else {
+            // A recording of an old run must not displace the challenge to a new one.
+            if !retired || contact.challenge.as_ref().is_none_or(|other| now >= other.sent_at + timeout) {
+                contact.challenge = Some(Challenge { incarnation: header.incarnation, nonce, began: now, sent_at: now });
+                self.send_handshake(from, header, &Handshake::Challenge(nonce));
+            }
+            return if retired { Err(Rejection::Replayed) } else { Ok(Opened::Nothing) };
+        };
+        if proof != Some(challenge.nonce) {
+            if proof.is_none() && now >= challenge.sent_at + (timeout / 40).min(Duration::from_millis(20)) {
+                challenge.sent_at = now;
+                let again = Handshake::Challenge(challenge.nonce);
+                self.send_handshake(from, header, &again);
+            }
+            return if retired { Err(Rejection::Replayed) } else { Ok(Opened::Nothing) };
+        }
+        // The newcomer may be a clone, so the known incarnation keeps the id for as long as it may be alive.
+        if let (Some(known), Some(promised)) = (&contact.session, promised) {
+            if known.heard_at.is_some_and(|at| at > challenge.began + timeout / 2) {
+                challenge.began = now - timeout / 4;
+                challenge.nonce = nonce;
+                self.send_handshake(from, header, &Handshake::Taken);
+                return Err(Rejection::DuplicateId);
+            }
+            if promised || known.heard_at.is_some_and(|at| now < at + timeout / 2) {
+                challenge.nonce = nonce;
+                return Ok(Opened::Nothing);
+            }
+        }
+        let window = Some(Window::from(header.counter + 1));
+        contact.replace(Session { incarnation: header.incarnation, ciphers: vec![cipher], window, heard_at: Some(now) });
+        let path = contact.path(header.link);
+        (path.learned, path.heard_at) = (Some(from), Some(now));
+        Ok(Opened::Greeted(header.from, header.incarnation))
+    }
+
+    /// Takes a ring's word for a member's incarnation, which spares n² handshakes: its proposer challenged each.
+    pub fn vouch(&mut self, node: NodeId, incarnation: Incarnation) {
+        let contact = self.contacts.entry(node).or_default();
+        if contact.incarnation() != Some(incarnation) {
+            contact.replace(Session { incarnation, ciphers: Vec::new(), window: None, heard_at: None });
+        }
+    }
+
+    /// Whether another incarnation has taken this one's place.
+    pub fn is_retired(&self, node: NodeId, incarnation: Incarnation) -> bool {
+        self.contacts.get(&node).is_some_and(|contact| contact.retired.contains(&incarnation))
+    }
+
+    fn send_handshake(&mut self, to: SocketAddr, about: &Header, message: &Handshake) {
+        if let Ok(payload) = postcard::to_slice(message, &mut [0; 16]) {
+            let mut transmit = self.spare_transmit(about.link);
+            transmit.to.push(to);
+            self.enqueue(transmit, Channel::Handshake, about.link, Some(about.from), payload);
+        }
+    }
+}
+
+impl super::Contact {
+    pub fn incarnation(&self) -> Option<Incarnation> {
+        self.session.as_ref().map(|session| session.incarnation)
+    }
+
+    /// When an unproven incarnation was first and last challenged.
+    pub fn challenged_since(&self) -> Option<(BootTime, BootTime)> {
+        self.challenge.as_ref().map(|challenge| (challenge.began, challenge.sent_at))
+    }
+
+    /// Whether it has an address of its own, or showed any life after that time.
+    pub fn is_worth_keeping(&self, after: BootTime) -> bool {
+        self.paths.iter().any(|path| !path.configured.is_empty() || path.heard_at.is_some_and(|at| at >= after))
+            || self.challenge.as_ref().is_some_and(|challenge| challenge.sent_at >= after)
+    }
+
+    fn replace(&mut self, session: Session) {
+        self.retired.retain(|old| *old != session.incarnation);
+        (self.challenge, self.rejected) = (None, None);
+        if let Some(old) = self.session.replace(session) {
+            self.retired.insert(0, old.incarnation);
+            self.retired.truncate(RETIRED_KEPT);
+        }
+    }
+}
