@@ -2,12 +2,28 @@
 
 #![forbid(unsafe_code)]
 
+mod card;
 mod config;
+mod describe;
+mod edit;
+mod electorate;
 pub mod journal;
+mod judge;
+mod keys;
+mod merge;
+mod message;
 mod node;
+mod record;
+mod replica;
 mod request;
+mod roll;
+mod rules;
+mod saver;
 mod status;
 mod stored;
+mod tally;
+mod upkeep;
+mod writes;
 
 pub use config::*;
 pub use node::{Node, Seed};

@@ -98,9 +98,9 @@ impl<P: Policy> Totem<P> {
         self.promise_listed(now, &listed);
         let hears = |position: usize| {
             let member = &self.ring.members[position];
-            self.peers.get(&member.id).is_some_and(|peer| {
-                peer.incarnation == member.incarnation && peer.answered_within(now, timeout / 4)
-            })
+            self.peers
+                .get(&member.id)
+                .is_some_and(|peer| peer.incarnation == member.incarnation && peer.answered_within(now, timeout / 4))
         };
         let heard = everyone.clone().filter(|&position| position == self.position || hears(position)).collect();
         let round = previous.as_ref().map_or(self.serial + 2, |previous| previous.token.round + 1);
@@ -157,7 +157,8 @@ impl<P: Policy> Totem<P> {
                 let contact = self.transport.contacts.get(&self.ring.members[*position].id);
                 contact.and_then(|contact| contact.paths.get(usize::from(link))).is_some_and(|p| p.works(now, timeout))
             };
-            let heard_on_link = (self.transport.links > 1).then(|| (0..self.ring.members.len()).filter(works).collect());
+            let heard_on_link =
+                (self.transport.links > 1).then(|| (0..self.ring.members.len()).filter(works).collect());
             self.send(now, &missing, Route::Link(link), Message::Token(Token { heard_on_link, ..token.clone() }));
         }
     }

@@ -79,7 +79,9 @@ impl<P: Policy> Totem<P> {
         if !own {
             self.abandon_attempt(now, &[]);
         }
-        let stays = |member: &Member| members.binary_search_by_key(&member.id, |it| it.id).is_ok_and(|at| members[at] == *member);
+        let stays = |member: &Member| {
+            members.binary_search_by_key(&member.id, |it| it.id).is_ok_and(|at| members[at] == *member)
+        };
         let left_out: Vec<usize> = (0..self.ring.members.len()).filter(|&at| !stays(&self.ring.members[at])).collect();
         self.promises.withhold(&left_out);
         self.invitation = Some(Invitation {
@@ -160,7 +162,10 @@ impl<P: Policy> Totem<P> {
         let Some(held) = &mut self.invitation else { return };
         let sequences = &mut self.sequences;
         sequences.wanted = sequences.wanted.max(held.seq);
-        let done = self.commitment.as_ref().is_some_and(|it| (it.ring.id.representative, it.attempt) == (held.proposer, held.attempt));
+        let done = self
+            .commitment
+            .as_ref()
+            .is_some_and(|it| (it.ring.id.representative, it.attempt) == (held.proposer, held.attempt));
 
         let mut free_at = held.left_out.iter().map(|&at| self.promises.given_until(at)).max().unwrap_or_default();
         if held.commit.is_some_and(|leader| leader != Some(self.me.id)) && !done {

@@ -85,15 +85,21 @@ impl<P: Policy> Totem<P> {
             return Sighting::Stopped { at };
         }
         match (peer, last_sign) {
-            (Some(peer), _) if peer.answered_within(now, timeout) => match (&peer.standing, peer.backs_off_until(now, timeout)) {
-                _ if peer.is_poor_for(now, timeout) => Sighting::Lossy,
-                (_, Some(until)) => Sighting::BackingOff { until },
-                (Some(it), None) => Sighting::Reached { representative: it.ring.representative, quorate: it.anchored },
-                (None, None) => Sighting::Lossy,
-            },
+            (Some(peer), _) if peer.answered_within(now, timeout) => {
+                match (&peer.standing, peer.backs_off_until(now, timeout)) {
+                    _ if peer.is_poor_for(now, timeout) => Sighting::Lossy,
+                    (_, Some(until)) => Sighting::BackingOff { until },
+                    (Some(it), None) => {
+                        Sighting::Reached { representative: it.ring.representative, quorate: it.anchored }
+                    }
+                    (None, None) => Sighting::Lossy,
+                }
+            }
             _ if heard_at.is_some_and(|at| now < at + timeout * 3 / 4) => Sighting::OneWay,
             (_, Some(since)) => Sighting::Silent { since },
-            _ if self.transport.multicast.is_none() && contact.paths.iter().all(|path| path.address().is_none()) => Sighting::NoAddress,
+            _ if self.transport.multicast.is_none() && contact.paths.iter().all(|path| path.address().is_none()) => {
+                Sighting::NoAddress
+            }
             _ => Sighting::NeverHeard,
         }
     }

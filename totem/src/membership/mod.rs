@@ -52,8 +52,16 @@ pub struct Setup<'a> {
 #[derive(Debug)]
 pub enum Event<P: Policy> {
     /// A node that restarted is in both lists.
-    Installed { ring: Arc<Ring>, verdict: P::Verdict, joined: Vec<NodeId>, left: Vec<(NodeId, Departure)> },
-    Message { from: NodeId, message: P::Message },
+    Installed {
+        ring: Arc<Ring>,
+        verdict: P::Verdict,
+        joined: Vec<NodeId>,
+        left: Vec<(NodeId, Departure)>,
+    },
+    Message {
+        from: NodeId,
+        message: P::Message,
+    },
     Stalled(Duration),
     Rejected(Rejected),
 }

@@ -88,7 +88,13 @@ impl<P: Policy> Totem<P> {
         let ballot = |&id: &NodeId| {
             if id == self.me.id {
                 let durable = self.sequences.reserved >= seq || !self.sequences.disk_sick;
-                return Some(Ballot { id, incarnation: self.me.incarnation, witness: self.me.witness, durable, card: &card });
+                return Some(Ballot {
+                    id,
+                    incarnation: self.me.incarnation,
+                    witness: self.me.witness,
+                    durable,
+                    card: &card,
+                });
             }
             let peer = self.peers.get(&id)?;
             let standing = peer.standing.as_ref()?;
@@ -141,7 +147,8 @@ impl<P: Policy> Totem<P> {
         let refused = std::mem::take(&mut side.assessment.refused);
 
         let welcome = |id: NodeId| {
-            self.ring.contains(id) || self.peers.get(&id).is_none_or(|it| it.backs_off_until(now, self.timeout()).is_none())
+            self.ring.contains(id)
+                || self.peers.get(&id).is_none_or(|it| it.backs_off_until(now, self.timeout()).is_none())
         };
         if let Some(steady) = self.subset(now, &side, policy, welcome).filter(|steady| steady.score.passes) {
             side = steady;
@@ -226,15 +233,20 @@ impl<P: Policy> Totem<P> {
                 _ if self.promises.is_released(position) => Some(Departure::Stopped),
                 None => Some(Departure::Restarted),
                 Some(peer) if side.ids.binary_search(&member.id).is_ok() => {
-                    needed |= self.has_moved_on(peer) || peer.standing.as_ref().is_some_and(|it| it.unsettled && it.ring == ring.id);
+                    needed |= self.has_moved_on(peer)
+                        || peer.standing.as_ref().is_some_and(|it| it.unsettled && it.ring == ring.id);
                     None
                 }
                 Some(_) if refused.contains(&member.id) => Some(Departure::Removed),
                 Some(peer) if now < peer.shunned_until => Some(Departure::Stuck),
                 Some(peer) if now >= peer.trusted_at + timeout => Some(self.silence(now, member.id)),
-                Some(peer) if self.has_moved_on(peer) && peer.answered_within(now, timeout / 4) => Some(Departure::Unreachable),
+                Some(peer) if self.has_moved_on(peer) && peer.answered_within(now, timeout / 4) => {
+                    Some(Departure::Unreachable)
+                }
                 // It backs a better candidate, who will act.
-                Some(peer) if peer.is_reached(now, timeout) && self.follows_better(member.id, side.score) => return None,
+                Some(peer) if peer.is_reached(now, timeout) && self.follows_better(member.id, side.score) => {
+                    return None;
+                }
                 Some(_) if self.me.witness => Some(Departure::Unreachable),
                 Some(peer) => {
                     let silent_at = peer.trusted_at + timeout;
@@ -281,6 +293,10 @@ impl<P: Policy> Totem<P> {
     /// Why a member that gives no answers is dropped.
     fn silence(&self, now: BootTime, id: NodeId) -> Departure {
         let heard_at = self.transport.contacts.get(&id).and_then(|contact| contact.session.as_ref()?.heard_at);
-        if heard_at.is_some_and(|at| now < at + self.timeout() / 2) { Departure::Unreachable } else { Departure::Silent }
+        if heard_at.is_some_and(|at| now < at + self.timeout() / 2) {
+            Departure::Unreachable
+        } else {
+            Departure::Silent
+        }
     }
 }

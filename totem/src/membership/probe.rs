@@ -88,7 +88,8 @@ impl Probing {
 
 /// Up to `most` of the wanted positions, going round from the cursor.
 fn rotate(cursor: &mut usize, count: usize, most: usize, wanted: impl Fn(usize) -> bool) -> Vec<usize> {
-    let chosen: Vec<usize> = (0..count).map(|step| (*cursor + step) % count).filter(|&at| wanted(at)).take(most).collect();
+    let chosen: Vec<usize> =
+        (0..count).map(|step| (*cursor + step) % count).filter(|&at| wanted(at)).take(most).collect();
     *cursor = chosen.last().map_or(0, |last| last + 1);
     chosen
 }
@@ -150,7 +151,8 @@ impl<P: Policy> Totem<P> {
             };
             if wanted {
                 targets.push(id);
-                being_admitted |= answers && peer.standing.as_ref().is_some_and(|it| self.is_far_larger(it.score.members));
+                being_admitted |=
+                    answers && peer.standing.as_ref().is_some_and(|it| self.is_far_larger(it.score.members));
             }
         }
         if gathering && !carrying {
@@ -337,7 +339,8 @@ impl<P: Policy> Totem<P> {
         if let (Some(position), Some(terms)) = (position, pong.promise) {
             self.promises.hold(position, Held::dated(sent, terms));
         }
-        let (its_carrier, far_larger) = (pong.standing.ring.representative, self.is_far_larger(pong.standing.score.members));
+        let (its_carrier, far_larger) =
+            (pong.standing.ring.representative, self.is_far_larger(pong.standing.score.members));
         let was_reached = self.peers.get(&id).is_some_and(|peer| peer.is_reached(now, timeout));
         let first = self.note_answer(now, origin, Some(now - sent));
         self.note_standing(now, id, pong.standing);

@@ -74,8 +74,10 @@ impl<P: Policy> Totem<P> {
         if let (Some(attempt), Some(proposal)) = (&mut self.attempt, &proposal) {
             // More joiners are no reason to start again, or a stream of them would keep any ring from forming.
             let wanted = |id| proposal.members.binary_search_by_key(&id, |member| member.id).ok();
-            let kept = attempt.proposal.members.iter().all(|it| wanted(it.id).is_some_and(|at| proposal.members[at] == *it));
-            let reprieved = attempt.proposal.left.iter().any(|(it, _)| wanted(it.id).is_some_and(|at| proposal.members[at] == *it));
+            let kept =
+                attempt.proposal.members.iter().all(|it| wanted(it.id).is_some_and(|at| proposal.members[at] == *it));
+            let reprieved =
+                attempt.proposal.left.iter().any(|(it, _)| wanted(it.id).is_some_and(|at| proposal.members[at] == *it));
             let rescued = proposal.passes && !attempt.proposal.passes && proposal.members != attempt.proposal.members;
             if kept && (attempt.committing.is_some() || !(reprieved || rescued)) {
                 return;
@@ -161,7 +163,14 @@ impl<P: Policy> Totem<P> {
         }
     }
 
-    pub(super) fn handle_reply(&mut self, now: BootTime, from: NodeId, number: u64, stance: Stance, standing: Standing<P::Card>) {
+    pub(super) fn handle_reply(
+        &mut self,
+        now: BootTime,
+        from: NodeId,
+        number: u64,
+        stance: Stance,
+        standing: Standing<P::Card>,
+    ) {
         let timeout = self.timeout();
         let Some(attempt) = self.attempt.as_mut().filter(|attempt| attempt.number == number) else { return };
         let Ok(place) = attempt.proposal.members.binary_search_by_key(&from, |member| member.id) else { return };
@@ -176,7 +185,8 @@ impl<P: Policy> Totem<P> {
         if before == Some(Stance::Committed) || (stance == Stance::Committed && standing.committed != attempt.seq) {
             return;
         }
-        attempt.outstanding = attempt.outstanding + usize::from(attempt.is_done(before)) - usize::from(attempt.is_done(Some(stance)));
+        attempt.outstanding =
+            attempt.outstanding + usize::from(attempt.is_done(before)) - usize::from(attempt.is_done(Some(stance)));
         attempt.check = attempt.outstanding == 0;
         let seat = &mut attempt.seats[place];
         seat.reply = Some((stance, standing.clone()));

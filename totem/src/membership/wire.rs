@@ -89,7 +89,10 @@ pub struct Pong<C> {
 pub enum Roster {
     Whole(Vec<Member>),
     /// That ring, less `Invite::left`, with these added: a ring change costs each member one small packet.
-    Changed { base: RingId, added: Vec<Member> },
+    Changed {
+        base: RingId,
+        added: Vec<Member>,
+    },
     /// As in the invitation that the receiver has accepted.
     Same,
 }
@@ -126,10 +129,23 @@ pub enum Message<P: Policy> {
     Ping(Ping<P::Card>),
     Pong(Pong<P::Card>),
     Invite(Invite),
-    Commit { attempt: u64, seq: RingSeq, leader: Option<NodeId> },
-    Reply { attempt: u64, stance: Stance, standing: Standing<P::Card> },
-    Install { ring: RingId, verdict: P::Verdict },
-    Cancel { attempt: u64 },
+    Commit {
+        attempt: u64,
+        seq: RingSeq,
+        leader: Option<NodeId>,
+    },
+    Reply {
+        attempt: u64,
+        stance: Stance,
+        standing: Standing<P::Card>,
+    },
+    Install {
+        ring: RingId,
+        verdict: P::Verdict,
+    },
+    Cancel {
+        attempt: u64,
+    },
     /// The sender is inquorate for good, and releases the promises made to it.
     Goodbye,
     Upper(P::Message),

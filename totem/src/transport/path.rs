@@ -62,10 +62,6 @@ impl Path {
         self.answered_at.is_some_and(|at| now < at + timeout / 4)
     }
 
-    pub fn round_trip(&self) -> Option<Duration> {
-        self.round_trip
-    }
-
     pub fn report(&self, link: u8) -> LinkReport {
         LinkReport {
             link,

@@ -131,7 +131,12 @@ impl Transport {
     }
 
     /// Answers a challenge, and returns the nonce of a proof.
-    fn answer_handshake(&mut self, from: SocketAddr, header: &Header, payload: &[u8]) -> Result<Option<u64>, Rejection> {
+    fn answer_handshake(
+        &mut self,
+        from: SocketAddr,
+        header: &Header,
+        payload: &[u8],
+    ) -> Result<Option<u64>, Rejection> {
         match postcard::from_bytes(payload).map_err(|_| Rejection::Rubbish)? {
             Handshake::Challenge(nonce) => self.send_handshake(from, header, &Handshake::Proof(nonce)),
             Handshake::Proof(nonce) => return Ok(Some(nonce)),
@@ -166,7 +171,8 @@ impl Transport {
         let Some(challenge) = challenge.filter(|challenge| now < challenge.sent_at + timeout * 2) else {
             // A recording of an old run must not displace the challenge to a new one.
             if !retired || contact.challenge.as_ref().is_none_or(|other| now >= other.sent_at + timeout) {
-                contact.challenge = Some(Challenge { incarnation: header.incarnation, nonce, began: now, sent_at: now });
+                contact.challenge =
+                    Some(Challenge { incarnation: header.incarnation, nonce, began: now, sent_at: now });
                 self.send_handshake(from, header, &Handshake::Challenge(nonce));
             }
             return if retired { Err(Rejection::Replayed) } else { Ok(Opened::Nothing) };
@@ -193,7 +199,12 @@ impl Transport {
             }
         }
         let window = Some(Window::from(header.counter + 1));
-        contact.replace(Session { incarnation: header.incarnation, ciphers: vec![cipher], window, heard_at: Some(now) });
+        contact.replace(Session {
+            incarnation: header.incarnation,
+            ciphers: vec![cipher],
+            window,
+            heard_at: Some(now),
+        });
         let path = contact.path(header.link);
         (path.learned, path.heard_at) = (Some(from), Some(now));
         Ok(Opened::Greeted(header.from, header.incarnation))

@@ -1,0 +1,106 @@
+//! The part of the record by which rings are judged.
+
+use std::ops::Deref;
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+use totem::{MAX_NODES, NodeId, Ring};
+
+use crate::roll::Roll;
+use crate::tally::Tally;
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct RulesData {
+    /// Drawn at the founding; 0 in a file's seed.
+    pub cluster: u64,
+    /// Set once founders with quorum have the record on disk.
+    pub founded: bool,
+    pub roll: Roll,
+    /// During a change: the roll that will replace `roll`.
+    pub next: Option<Roll>,
+    /// Removed nodes that may still be in a ring, and so hold a lease or be needed to finish their removal.
+    pub departing: Vec<NodeId>,
+    /// The most recently removed, so that they can be told.
+    pub removed: Vec<NodeId>,
+    /// A random mark for each use of force, oldest first.
+    pub forced: Vec<u64>,
+}
+
+/// Shared, and named by a fingerprint so that peers can tell whether they hold the same.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(from = "Arc<RulesData>", into = "Arc<RulesData>")]
+pub struct Rules {
+    data: Arc<RulesData>,
+    pub fingerprint: u64,
+}
+
+impl From<Arc<RulesData>> for Rules {
+    fn from(data: Arc<RulesData>) -> Self {
+        Self { fingerprint: totem::fingerprint(&postcard::to_stdvec(&data).unwrap_or_default()), data }
+    }
+}
+
+impl From<Rules> for Arc<RulesData> {
+    fn from(rules: Rules) -> Self {
+        rules.data
+    }
+}
+
+impl Deref for Rules {
+    type Target = RulesData;
+
+    fn deref(&self) -> &RulesData {
+        &self.data
+    }
+}
+
+impl Rules {
+    pub fn seed(roll: Roll) -> Self {
+        let (departing, removed, forced) = Default::default();
+        Arc::new(RulesData { cluster: 0, founded: false, roll, next: None, departing, removed, forced }).into()
+    }
+
+    pub fn edited(&self, edit: impl FnOnce(&mut RulesData)) -> Self {
+        let mut data = RulesData::clone(self);
+        edit(&mut data);
+        Arc::new(data).into()
+    }
+}
+
+impl RulesData {
+    pub fn rolls(&self) -> impl Iterator<Item = &Roll> + Clone {
+        [&self.roll].into_iter().chain(&self.next)
+    }
+
+    pub fn tally(&self, nodes: impl Iterator<Item = NodeId> + Clone) -> Tally {
+        Tally::new(self.rolls(), nodes)
+    }
+
+    /// Every node that may hold a lease under these rules. Some come more than once.
+    pub fn named(&self) -> impl Iterator<Item = NodeId> + '_ {
+        self.rolls().flat_map(|roll| roll.voters.keys()).chain(&self.departing).copied()
+    }
+
+    /// Whether that node may report quorum: every later record that might judge a ring knows of it.
+    pub fn counts_on(&self, id: NodeId) -> bool {
+        self.roll.voters.contains_key(&id) || self.departing.contains(&id)
+    }
+
+    pub fn admits(&self, id: NodeId, votes: u32) -> bool {
+        self.counts_on(id)
+            || self.next.as_ref().is_some_and(|next| next.voters.contains_key(&id))
+            || (!self.removed.contains(&id) && self.roll.has_seat_for(votes))
+    }
+
+    /// The second step of a change.
+    pub fn finish_change(&mut self, ring: &Ring) {
+        let Some(next) = self.next.take() else { return };
+        let gone: Vec<NodeId> = self.roll.voters.keys().copied().filter(|id| !next.voters.contains_key(id)).collect();
+        self.removed.retain(|id| !next.voters.contains_key(id));
+        self.departing.retain(|id| !next.voters.contains_key(id));
+        self.departing.extend(gone.iter().filter(|id| ring.contains(**id)));
+        self.removed.extend(gone);
+        self.removed.drain(..self.removed.len().saturating_sub(MAX_NODES));
+        self.roll = next;
+    }
+}

@@ -1,0 +1,151 @@
+//! Turns changes in memory into disk writes, one at a time, and knows what the disk holds.
+
+use std::borrow::Cow;
+use std::sync::Arc;
+use std::time::Duration;
+
+use totem::{BootTime, NodeId};
+
+use crate::Settings;
+use crate::record::{Record, Stamp, Step};
+use crate::stored::{Entry, Local, Write, WriteKind};
+
+/// Appends are folded into a snapshot once they outweigh it by this much.
+const SLACK_BYTES: usize = 4 << 20;
+
+#[derive(Clone, Copy)]
+pub struct OnDisk {
+    pub local: Local,
+    pub stamp: Stamp,
+}
+
+pub struct Saver {
+    owner: (NodeId, String),
+    /// As it should be; changing it is enough to have it written.
+    pub local: Local,
+    base: Settings,
+    base_changed: bool,
+    steps: Vec<Arc<Step>>,
+    /// The next write must replace the file, in this way.
+    replace: Option<WriteKind>,
+    /// Bytes that may still be appended before a snapshot is due.
+    room: usize,
+    on_disk: OnDisk,
+    under_way: Option<(OnDisk, WriteKind, BootTime)>,
+    ready: Option<Write>,
+    /// Set while the last write has failed.
+    retry_at: Option<BootTime>,
+}
+
+impl Saver {
+    pub fn new(owner: (NodeId, String), on_disk: OnDisk, base: Settings) -> Self {
+        Self {
+            owner,
+            local: on_disk.local,
+            base,
+            base_changed: false,
+            steps: Vec::new(),
+            replace: Some(WriteKind::Replace),
+            room: 0,
+            on_disk,
+            under_way: None,
+            ready: None,
+            retry_at: None,
+        }
+    }
+
+    pub fn on_disk(&self) -> OnDisk {
+        self.on_disk
+    }
+
+    pub fn base(&self) -> &Settings {
+        &self.base
+    }
+
+    pub fn set_base(&mut self, base: Settings) {
+        self.base_changed |= base != self.base;
+        self.base = base;
+    }
+
+    pub fn add_step(&mut self, step: &Arc<Step>) {
+        match self.room.checked_sub(step.weight()).filter(|_| self.replace.is_none()) {
+            Some(room) => {
+                self.room = room;
+                self.steps.push(step.clone());
+            }
+            None => self.replace_all(false),
+        }
+    }
+
+    pub fn replace_all(&mut self, keeping_copy: bool) {
+        self.steps.clear();
+        let keeping_copy = keeping_copy || self.replace == Some(WriteKind::ReplaceKeepingCopy);
+        self.replace = Some(if keeping_copy { WriteKind::ReplaceKeepingCopy } else { WriteKind::Replace });
+    }
+
+    fn is_dirty(&self) -> bool {
+        self.replace.is_some() || self.base_changed || !self.steps.is_empty() || self.local != self.on_disk.local
+    }
+
+    /// Begins the next write, if one is due.
+    pub fn tend(&mut self, now: BootTime, record: Option<&Record>) {
+        if self.under_way.is_some() || !self.is_dirty() || self.retry_at.is_some_and(|at| now < at) {
+            return;
+        }
+        let (local, base) = (self.local, Some(Cow::Borrowed(&self.base)));
+        let kind = self.replace.take().unwrap_or(WriteKind::Append);
+        let entry = if kind == WriteKind::Append {
+            let (base, steps) = (base.filter(|_| self.base_changed), std::mem::take(&mut self.steps));
+            let entry = Entry::Changes { local, base, steps }.encode();
+            self.room = self.room.saturating_sub(64);
+            entry
+        } else {
+            let owner = Some((self.owner.0, Cow::Borrowed(self.owner.1.as_str())));
+            let entry = Entry::Snapshot { owner, local, base, record: record.map(Cow::Borrowed) }.encode();
+            self.room = entry.len() * 2 + SLACK_BYTES;
+            entry
+        };
+        let stamp = record.map(|record| record.stamp).unwrap_or_default();
+        self.base_changed = false;
+        self.under_way = Some((OnDisk { local, stamp }, kind, now));
+        self.ready = Some(Write { kind, entry });
+    }
+
+    pub fn poll_write(&mut self) -> Option<Write> {
+        self.ready.take()
+    }
+
+    pub fn written(&mut self, now: BootTime, durable: bool, timeout: Duration) {
+        let Some((content, kind, _)) = self.under_way.take() else { return };
+        if durable {
+            (self.on_disk, self.retry_at) = (content, None);
+        } else {
+            // It may have reached the disk all the same, so only the shorter of the two horizons is sure.
+            self.on_disk.local.horizon = self.shorter_horizon(content);
+            self.retry_at = Some(now + (timeout / 2).min(Duration::from_secs(1)));
+            self.replace_all(kind == WriteKind::ReplaceKeepingCopy);
+        }
+    }
+
+    fn shorter_horizon(&self, other: OnDisk) -> Option<totem::Terms> {
+        Some(self.on_disk.local.horizon?.shortest(other.local.horizon?))
+    }
+
+    /// The longest promise that a restart is sure to wait out; `None` if that is up to the file.
+    pub fn safe_horizon(&self) -> Option<totem::Terms> {
+        self.shorter_horizon(self.under_way.map_or(self.on_disk, |(content, ..)| content))
+    }
+
+    fn slow_at(&self, timeout: Duration) -> BootTime {
+        self.under_way.map_or(BootTime::NEVER, |(.., began)| began + timeout / 2)
+    }
+
+    pub fn is_sick(&self, now: BootTime, timeout: Duration) -> bool {
+        self.retry_at.is_some() || now >= self.slow_at(timeout)
+    }
+
+    pub fn deadline(&self, now: BootTime, timeout: Duration) -> BootTime {
+        let at = if self.under_way.is_some() { Some(self.slow_at(timeout)) } else { self.retry_at };
+        at.filter(|at| now < *at).unwrap_or(BootTime::NEVER)
+    }
+}

@@ -1,0 +1,62 @@
+//! The changes that a quorate ring makes by itself: returns, last man standing, downscaling, leaving, the tie-breaker.
+
+use totem::{NodeId, Ring};
+
+use crate::message::Progress;
+use crate::roll::Roll;
+use crate::rules::Rules;
+use crate::tally;
+
+/// The roll as it should be, if that differs. `members` is by ring position.
+pub fn due(rules: &Rules, ring: &Ring, members: &[&Progress], window_has_passed: bool) -> Option<Roll> {
+    let with = |id: NodeId| ring.position(id).map(|position| members[position]);
+    let staying = |id: NodeId| with(id).is_some_and(|member| !member.wishes.stopping);
+    let mut roll = rules.roll.clone();
+
+    let has_stored = |member: &Progress| member.on_disk.is_of(ring.id) && !member.wishes.stopping;
+    for (id, member) in ring.ids().zip(members).filter(|(_, member)| has_stored(member)) {
+        match (roll.voters.get_mut(&id), &member.introduction) {
+            (Some(voter), introduction) => {
+                voter.suspended = false;
+                if let Some(own) = introduction.as_ref().filter(|_| voter.spec.addresses.is_empty()) {
+                    voter.spec =
+                        crate::NodeSpec { votes: voter.spec.votes, witness: voter.spec.witness, ..own.clone() };
+                }
+            }
+            (None, introduction) => {
+                let seated = |own: &&crate::NodeSpec| !rules.removed.contains(&id) && roll.has_seat_for(own.votes);
+                if let Some(own) = introduction.as_ref().filter(seated) {
+                    roll.name(id, own.clone());
+                }
+            }
+        }
+    }
+    if window_has_passed {
+        roll.empty_seats = 0;
+        roll.voters.iter_mut().for_each(|(id, voter)| voter.suspended |= !ring.contains(*id));
+    }
+    roll.place_tie_breaker(staying);
+
+    // These take votes away, so each is made only if those that stay can do without them.
+    let attempt = |roll: &mut Roll, change: &dyn Fn(&mut Roll)| {
+        let mut next = roll.clone();
+        change(&mut next);
+        next.place_tie_breaker(staying);
+        if tally::passes(&next, ring.ids().filter(|id| staying(*id))) {
+            *roll = next;
+        }
+    };
+    let floor = roll.options.expected_votes.filter(|_| roll.options.allow_downscale);
+    for id in ring.ids().filter(|id| !staying(*id)) {
+        let votes = roll.votes_of(id);
+        if votes > 0 && floor.is_some_and(|floor| roll.expected_votes() - votes >= floor) {
+            attempt(&mut roll, &|next| drop(next.voters.entry(id).and_modify(|voter| voter.suspended = true)));
+        }
+    }
+    for (id, _) in ring.ids().zip(members).filter(|(_, member)| member.wishes.leaving) {
+        if roll.voters.contains_key(&id) && roll.has_voter_besides(id) {
+            attempt(&mut roll, &|next| drop(next.voters.remove(&id)));
+        }
+    }
+    (roll != rules.roll && tally::passes(&roll, ring.ids())).then_some(roll)
+}
