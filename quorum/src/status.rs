@@ -58,7 +58,7 @@ pub enum Event {
         attr: Option<Attr>,
         revision: u64,
     },
-    /// The nodes, votes or options changed; a line each, for people. `Node::host_names` may differ now.
+    /// The nodes, votes or options changed; a line each, for people. With no lines, only `Node::host_names` has grown.
     Settings {
         changes: Vec<String>,
     },

@@ -50,7 +50,7 @@ pub fn due(rules: &Rules, ring: &Ring, members: &[&Progress], window_has_passed:
     for id in ring.ids().filter(|id| !staying(*id)) {
         let votes = roll.votes_of(id);
         if votes > 0 && floor.is_some_and(|floor| roll.expected_votes() - votes >= floor) {
-            attempt(&mut roll, &|next| drop(next.voters.entry(id).and_modify(|voter| voter.suspended = true)));
+            attempt(&mut roll, &|next| next.voters.get_mut(&id).into_iter().for_each(|voter| voter.suspended = true));
         }
     }
     for (id, _) in ring.ids().zip(members).filter(|(_, member)| member.wishes.leaving) {

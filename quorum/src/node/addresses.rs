@@ -6,7 +6,7 @@ use std::net::{IpAddr, SocketAddr};
 use totem::{BootTime, MAX_LINKS, NodeId};
 
 use super::Node;
-use crate::{Host, NodeSpec};
+use crate::{Event, Host, NodeSpec};
 
 /// Of a name with more, the first few are dialled.
 const ADDRESSES_PER_NAME: usize = 4;
@@ -54,5 +54,17 @@ impl Node {
             }
         }
         self.totem.set_addresses(now, all);
+        let names = self.host_names();
+        self.resolved.retain(|name, _| names.contains(name));
+        if names.iter().any(|name| !self.resolved.contains_key(name)) {
+            self.resolved.extend(
+                names
+                    .into_iter()
+                    .filter(|name| !self.resolved.contains_key(name))
+                    .map(|name| (name, Vec::new()))
+                    .collect::<Vec<_>>(),
+            );
+            self.events.push_back(Event::Settings { changes: Vec::new() });
+        }
     }
 }
