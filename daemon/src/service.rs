@@ -77,7 +77,7 @@ pub fn main() -> ExitCode {
         }
         Ok(Exit::Removed) => {
             let advice = store::reset_advice(&cli.state_dir);
-            warn!("this node has left its cluster, or was removed from it; once it is added again, {advice}");
+            warn!("this node has left its cluster, or was removed from it. If it is added again, {advice}");
             systemd::finish_early("removed from the cluster");
             ExitCode::SUCCESS
         }

@@ -47,8 +47,7 @@ impl Error {
 /// The way out for a host whose state cannot be used.
 pub fn reset_advice(dir: &Path) -> String {
     format!(
-        "to have this host forget its state and rejoin the cluster, run `quorumctl reset --state-dir {}`, which \
-         keeps a copy",
+        "`quorumctl reset --state-dir {}` sets the state aside, so that this host can join its cluster afresh",
         dir.display()
     )
 }

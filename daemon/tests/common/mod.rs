@@ -39,7 +39,7 @@ pub fn said(output: &Output) -> String {
 
 pub struct Cluster {
     folder: TempDir,
-    /// Clusters that run at the same time differ in their 127.x.y.z addresses and their port.
+    /// Clusters that run at the same time differ in their 127.x.y.z addresses, or else their port.
     network: [u8; 2],
     port: u16,
     daemons: BTreeMap<u32, Child>,
