@@ -15,6 +15,7 @@ from cluster import Failure
 from network import Network
 
 NAMES = ("alder", "birch", "cedar")
+SPARE = "dogwood"
 PATIENCE_S = 60
 MOST_EXPOSURE = 20  # systemd-analyze's rating, in tenths
 PATH = "/usr/sbin:/usr/bin:/sbin:/bin"
@@ -42,7 +43,7 @@ class Host:
     """It boots a copy of `image`, and is shut down by `cleanup`."""
 
     def __init__(self, number: int, network: Network, image: Path, folder: Path, cleanup: ExitStack) -> None:
-        self.number, self.name, self.address = number, NAMES[number - 1], network.address(number)
+        self.number, self.name, self.address = number, (*NAMES, SPARE)[number - 1], network.address(number)
         self.root = folder / self.name
         subprocess.run(["cp", "-a", image, self.root], check=True)
         for name in ("machine-id", "hostname"):
