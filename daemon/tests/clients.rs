@@ -1,0 +1,160 @@
+//! `quorumctl` and the client library on real daemons: reading the state.
+
+pub mod common;
+
+use std::io::{BufRead, BufReader, Write};
+use std::os::unix::fs::PermissionsExt;
+use std::os::unix::process::CommandExt;
+use std::process::{Command, Stdio};
+use std::time::Instant;
+
+use common::{Cluster, PATIENCE, said};
+use nix::sys::signal::Signal;
+use quorumd_ipc::{Change, Departure, Error, Left, Watch};
+use serde_json::Value;
+
+fn next_where(watch: &mut Watch, holds: impl Fn(&Change) -> bool) -> Change {
+    let deadline = Some(Instant::now() + PATIENCE);
+    std::iter::repeat_with(|| watch.next_before(deadline).unwrap().expect("no such change came")).find(holds).unwrap()
+}
+
+#[test]
+fn status_and_ok_to_stop_follow_the_votes() {
+    let mut cluster = Cluster::running(3);
+    let text = cluster.ctl_ok(1, "status");
+    assert!(text.contains("3 of 3, 2 needed; 1 more vote can be lost") && text.contains("n3"), "{text}");
+    cluster.ctl_ok(1, "ok-to-stop N3");
+    assert_eq!(cluster.ctl(1, "ok-to-stop 2 n3").status.code(), Some(1));
+    assert!(said(&cluster.ctl(1, "ok-to-stop 9")).contains("there is no node 9"));
+
+    cluster.stop(3);
+    cluster.ctl_ok(1, "wait --quorate --absent n3 --timeout 30s");
+    assert_eq!(cluster.ctl(1, "ok-to-stop 2").status.code(), Some(1));
+    cluster.stop(2);
+    cluster.ctl_ok(1, "wait --inquorate --absent 2 --timeout 30s");
+    let output = cluster.ctl(1, "status --json");
+    assert_eq!(output.status.code(), Some(3));
+    let report: Value = serde_json::from_slice(&output.stdout).unwrap();
+    assert_eq!(report["obstacle"]["cause"], "too_few_votes");
+    assert_eq!(report["nodes"][2]["absence"]["cause"], "stopped");
+    assert!(said(&cluster.ctl(1, "wait --timeout 50ms")).contains("timed out"));
+}
+
+#[test]
+fn without_a_daemon_commands_say_so_and_wait_waits() {
+    let mut cluster = Cluster::new(1);
+    let output = cluster.ctl(1, "status");
+    assert!(output.status.code() == Some(1) && said(&output).contains("systemctl start"), "{}", said(&output));
+    assert_eq!(cluster.ctl(1, "votes 1").status.code(), Some(2));
+    let mut waiting =
+        cluster.quorumctl(1).args(["wait", "--leader", "--timeout", "30s"]).stdout(Stdio::null()).spawn().unwrap();
+    cluster.start(&[1]);
+    assert!(waiting.wait().unwrap().success());
+}
+
+#[test]
+fn a_closed_pipe_is_no_error() {
+    let cluster = Cluster::running(1);
+    for command in ["status", "watch"] {
+        let (_, closed) = std::io::pipe().unwrap();
+        let output = cluster.quorumctl(1).arg(command).stdout(closed).output().unwrap();
+        assert!(output.status.success() && output.stderr.is_empty(), "{}", said(&output));
+    }
+}
+
+#[test]
+fn a_watch_gives_the_reason_for_each_departure() {
+    let mut cluster = Cluster::running(3);
+    let mut watch = cluster.client(1).watch().unwrap();
+    cluster.stop(3);
+    assert_eq!(next_where(&mut watch, |it| !it.left.is_empty()).left, [Left { id: 3, reason: Departure::Stopped }]);
+    cluster.start(&[3]);
+    next_where(&mut watch, |it| it.joined == [3]);
+    cluster.kill(2);
+    assert_eq!(next_where(&mut watch, |it| !it.left.is_empty()).left, [Left { id: 2, reason: Departure::Silent }]);
+}
+
+#[test]
+fn a_frozen_or_dead_daemon_misleads_nobody() {
+    let mut cluster = Cluster::running(3);
+    let mut watch = cluster.client(1).watch().unwrap();
+    next_where(&mut watch, |it| it.status.quorate);
+    cluster.signal(1, Signal::SIGSTOP);
+    cluster.await_quorum(&[2, 3]);
+    assert!(!watch.page().is_quorate() && !watch.page().is_orphaned());
+    assert!(next_where(&mut watch, |it| !it.status.quorate).lapsed);
+
+    cluster.signal(1, Signal::SIGCONT);
+    next_where(&mut watch, |it| it.status.quorate);
+    assert!(watch.page().is_quorate());
+    cluster.kill(1);
+    assert!(!watch.page().is_quorate() && watch.page().is_orphaned());
+    next_where(&mut watch, |it| !it.status.quorate);
+    assert!(matches!(watch.find_map(Result::err), Some(Error::Closed)));
+}
+
+#[test]
+fn attributes_are_shared_compared_and_watched() {
+    let mut cluster = Cluster::running(3);
+    cluster.ctl_ok(1, "attr set owner alder --if-absent");
+    assert_eq!(cluster.ctl_ok(2, "attr get owner"), "alder\n");
+    let mut watching = cluster.quorumctl(2).args(["attr", "watch", "own"]).stdout(Stdio::piped()).spawn().unwrap();
+    let mut lines = BufReader::new(watching.stdout.take().unwrap()).lines().map(Result::unwrap);
+    assert_eq!(lines.next().unwrap(), "set\towner\talder");
+
+    for refused in ["set owner x --if-absent", "set owner x --if-value birch", "del owner --if-revision 999"] {
+        let output = cluster.ctl(3, &format!("--json attr {refused}"));
+        assert!(output.status.code() == Some(1) && said(&output).contains(r#""kind":"conflict""#), "{refused}");
+    }
+    cluster.ctl_ok(3, "attr set owner birch --if-value alder");
+    cluster.ctl_ok(3, "attr set note a\nb\x1b");
+    assert_eq!(cluster.ctl_ok(1, "attr list"), "note\ta\\nb\\u{1b}\nowner\tbirch\n");
+    cluster.ctl_ok(1, "attr del owner");
+    assert_eq!(cluster.ctl(3, "attr get owner").status.code(), Some(1));
+    assert_eq!(lines.by_ref().take(2).collect::<Vec<_>>(), ["set\towner\tbirch", "del\towner"]);
+
+    let large = "é".repeat(quorum::MAX_ATTR_VALUE / 2);
+    let mut setting =
+        cluster.quorumctl(1).args(["attr", "set", "large", "--stdin"]).stdin(Stdio::piped()).spawn().unwrap();
+    setting.stdin.take().unwrap().write_all(large.as_bytes()).unwrap();
+    assert!(setting.wait().unwrap().success());
+    assert!(cluster.ctl_ok(3, "attr get large") == large + "\n");
+
+    cluster.stop(2);
+    cluster.stop(3);
+    watching.wait().unwrap();
+    cluster.await_status(1, |status| !status.quorate);
+    assert!(said(&cluster.ctl(1, "--json attr get note")).contains(r#""kind":"no_quorum""#));
+    assert_eq!(cluster.ctl_ok(1, "attr get note --stale"), "a\nb\x1b\n");
+}
+
+#[test]
+fn other_users_read_and_only_those_named_change() {
+    if !nix::unistd::geteuid().is_root() {
+        return eprintln!("skipped: only root can act as another user");
+    }
+    let cluster = Cluster::running(1);
+    // The build folder and the test's own may be closed to other users.
+    let program = cluster.path(1, "quorumctl");
+    let copied = Command::new("cp").arg(env!("CARGO_BIN_EXE_quorumctl")).arg(&program).status();
+    assert!(copied.unwrap().success());
+    for path in program.ancestors().take(3) {
+        std::fs::set_permissions(path, PermissionsExt::from_mode(0o755)).unwrap();
+    }
+    let as_user = |gid, arguments: &str| {
+        let mut command = Command::new(&program);
+        command.env("QUORUMD_SOCKET", cluster.path(1, "socket")).args(arguments.split(' '));
+        command.uid(54_321).gid(gid).output().unwrap()
+    };
+    for reading in ["status", "wait", "attr list"] {
+        assert!(as_user(54_321, reading).status.success(), "{reading}");
+    }
+    let changes = ["attr set k v", "attr del k", "add 127.0.0.9", "remove 1", "votes 1 2", "expected-votes 2"];
+    for change in changes.into_iter().chain(["reload", "leave", "leave --cancel", "step-down", "unblock"]) {
+        assert!(said(&as_user(54_321, change)).contains("may only read"), "{change}");
+    }
+    cluster.edit(1, "[quorum]", "[access]\ngroups = [\"54322\"]\n[quorum]");
+    cluster.ctl_ok(1, "reload");
+    assert!(!as_user(54_321, "attr set k v").status.success());
+    assert!(as_user(54_322, "attr set k v").status.success());
+}
