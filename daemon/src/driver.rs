@@ -213,7 +213,7 @@ impl Driver {
             }
         }
         let now = clock::now();
-        let changed = self.publisher.publish(self.node.status(now), now);
+        let changed = self.publisher.publish(self.node.status(now), clock::now);
         if let Some(write) = self.node.poll_write() {
             // The disk thread ends only with the process.
             let _ = self.disk.send(write);

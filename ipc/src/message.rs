@@ -359,7 +359,7 @@ pub enum RefusalKind {
     Invalid,
     /// This user may only read.
     Denied,
-    /// The client did not read what it was sent, and is disconnected.
+    /// Changes came faster than the daemon could pass them on, so it ends the watch.
     TooSlow,
     /// Quorum or time ran out while it was under way: it may yet take effect.
     #[serde(other)]

@@ -14,7 +14,7 @@ mod leave;
 mod ok_to_stop;
 mod reset;
 mod status;
-mod text;
+pub(crate) mod text;
 mod wait;
 mod watch;
 

@@ -7,6 +7,7 @@ use quorum::{Event, Node, Obstacle, Report};
 use totem::{BootTime, Departure, NodeId, Rejection, Ring};
 use tracing::{info, warn};
 
+use crate::ctl::text::id_list;
 use crate::server::reason;
 use crate::systemd::Notifier;
 
@@ -123,22 +124,6 @@ fn explain(cause: Rejection) -> &'static str {
     }
 }
 
-/// Such as `1-3,7`.
 fn spans(ids: impl Iterator<Item = NodeId>) -> String {
-    let ids: Vec<u32> = ids.map(NodeId::get).collect();
-    let span = |run: &[u32]| match run {
-        [first, _, .., last] => format!("{first}-{last}"),
-        short => short.iter().map(u32::to_string).collect::<Vec<_>>().join(","),
-    };
-    ids.chunk_by(|a, b| a.checked_add(1) == Some(*b)).map(span).collect::<Vec<_>>().join(",")
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn runs_of_ids_are_shortened() {
-        assert_eq!(spans([1, 2, 3, 5, 7, 8, u32::MAX].into_iter().filter_map(NodeId::new)), "1-3,5,7,8,4294967295");
-    }
+    id_list(&Vec::from_iter(ids.map(NodeId::get)))
 }

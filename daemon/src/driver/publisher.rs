@@ -38,7 +38,7 @@ impl Publisher {
     }
 
     /// Returns whether it is more than a renewal of the lease.
-    pub fn publish(&mut self, status: Status, now: BootTime) -> bool {
+    pub fn publish(&mut self, status: Status, clock: impl Fn() -> BootTime) -> bool {
         if status == *self.shown {
             return false;
         }
@@ -46,8 +46,9 @@ impl Publisher {
         self.page.publish(server::snapshot(&status));
         self.port.publish(status.clone());
         let before = mem::replace(&mut self.shown, status.clone());
-        // Clients saw the lease run out, even if it was renewed before this thread noticed.
-        let gap = status.lease.is_some() && before.lease.is_some_and(|lease| lease.until <= now);
+        // Clients saw the lease run out, even if it was renewed before this thread noticed. The clock is read only
+        // now, since they saw the old lease up to this point.
+        let gap = status.lease.is_some() && before.lease.is_some_and(|lease| lease.until <= clock());
         if gap {
             let status = Arc::new(Status { lease: None, ..Status::clone(&before) });
             self.tell(Change::Status { status, joined: Vec::new(), left: Vec::new() });
@@ -108,9 +109,9 @@ mod tests {
     #[test]
     fn a_renewal_is_no_change_unless_it_comes_late() {
         let (mut publisher, mut changes) = publisher();
-        assert!(!publisher.publish(status(1, &[1, 2], 200), BootTime(99)));
+        assert!(!publisher.publish(status(1, &[1, 2], 200), || BootTime(99)));
         assert!(told(&mut changes).is_empty());
-        assert!(publisher.publish(status(1, &[1, 2], 300), BootTime(200)));
+        assert!(publisher.publish(status(1, &[1, 2], 300), || BootTime(200)));
         assert_eq!(told(&mut changes), ["false +[] -[]", "true +[] -[]"]);
     }
 
@@ -119,7 +120,7 @@ mod tests {
         let (mut publisher, mut changes) = publisher();
         publisher.ring_changed(vec![id(3)], vec![(id(2), Departure::Stopped)]);
         publisher.ring_changed(vec![id(2)], vec![(id(3), Departure::Silent)]);
-        publisher.publish(status(3, &[1, 2], 200), BootTime(0));
+        publisher.publish(status(3, &[1, 2], 200), || BootTime(0));
         assert_eq!(told(&mut changes), ["true +[2] -[(2, Stopped)]"]);
     }
 

@@ -8,7 +8,7 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 use quorum::{Exit, Lease, Status};
-use quorumd_ipc::{self as ipc, Farewell};
+use quorumd_ipc::{self as ipc, Farewell, RefusalKind};
 use tokio::sync::mpsc;
 use totem::BootTime;
 
@@ -70,7 +70,8 @@ impl Hub {
                 Change::Attrs(changes) => changes.iter().for_each(|change| self.tell_attr(change)),
                 Change::Settings(_) => {}
                 Change::Missed => {
-                    self.watchers.take().values().for_each(|watcher| watcher.outbox.close_because(&Outbox::too_slow()));
+                    let why = RefusalKind::TooSlow.because("changes came faster than they could be told; watch anew");
+                    self.watchers.take().values().for_each(|watcher| watcher.outbox.close_because(&why));
                     self.latest.replace(Arc::new(self.link.status().0));
                 }
                 Change::Exit(exit) => {

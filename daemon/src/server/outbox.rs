@@ -10,7 +10,7 @@ use std::time::Duration;
 use bytes::{Buf, Bytes};
 use nix::errno::Errno;
 use nix::sys::socket::{ControlMessage, MsgFlags, send, sendmsg};
-use quorumd_ipc::{Refusal, RefusalKind};
+use quorumd_ipc::Refusal;
 use serde::Serialize;
 use tokio::io::Interest;
 use tokio::net::UnixStream;
@@ -195,10 +195,6 @@ impl Outbox {
                 }
             }
         }
-    }
-
-    pub fn too_slow() -> Refusal {
-        RefusalKind::TooSlow.because("changes came faster than they could be passed on, so some were lost; watch anew")
     }
 }
 
