@@ -1,5 +1,8 @@
 //! The vote rules: pure functions of a roll and a set of nodes.
 
+#[cfg(test)]
+mod twin;
+
 use serde::{Deserialize, Serialize};
 use totem::{Held, NodeId};
 

@@ -27,9 +27,9 @@ struct Args {
     seconds: Option<u64>,
     #[arg(long, default_value_t = 1)]
     jobs: usize,
-    /// Stop after this many failures
-    #[arg(long, default_value_t = 1000)]
-    failures: usize,
+    /// Stop at the first failure whose kind starts with this, such as G1
+    #[arg(long)]
+    until: Option<String>,
     /// Play these scenario files, or folders of them, in place of random schedules
     #[arg(long, num_args = 1..)]
     scenario: Vec<PathBuf>,
@@ -62,7 +62,7 @@ impl Args {
             seeds: self.from..self.from.saturating_add(seeds),
             jobs: self.jobs,
             time_limit: self.seconds.map(Duration::from_secs),
-            failure_limit: self.failures,
+            until: self.until.clone(),
         };
         let began = Instant::now();
         let summary = sweep.run(|seed| play(seed, Detail::Nothing));

@@ -1,6 +1,7 @@
 //! The simulator: the shipping `quorum::Node` in a seeded world, under checkers for each guarantee.
 
 pub mod check;
+pub mod fuzz;
 mod nodes;
 pub mod random;
 pub mod scale;

@@ -9,6 +9,7 @@ use totem::{Key, NodeId};
 
 use crate::node;
 
+pub const CLUSTER_NAME: &str = "sim";
 const PORT: u16 = 5405;
 
 /// The hosts and how they are wired.
@@ -129,7 +130,7 @@ impl File {
     pub fn config(&self, id: NodeId, layout: &Layout) -> Config {
         Config {
             id,
-            cluster_name: "sim".into(),
+            cluster_name: CLUSTER_NAME.into(),
             key: self.key.clone(),
             join_only: self.join_only,
             port: PORT,

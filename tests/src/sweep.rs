@@ -38,8 +38,8 @@ pub struct Sweep {
     pub jobs: usize,
     /// No seed begins after this long.
     pub time_limit: Option<Duration>,
-    /// No seed begins after so many have failed.
-    pub failure_limit: usize,
+    /// No seed begins after a failure whose kind starts like this.
+    pub until: Option<String>,
 }
 
 #[derive(Default)]
@@ -51,6 +51,15 @@ pub struct Summary {
 }
 
 impl Sweep {
+    /// For tests: panics with the timeline of the first seed that fails.
+    pub fn assert_passes(&self, what: &str, play: impl Fn(u64, Detail) -> Outcome + Sync) {
+        let summary = self.run(|seed| play(seed, Detail::Nothing));
+        if let Some(seed) = summary.first_failed_seed() {
+            panic!("{}\n{what}: {summary}", play(seed, Detail::Story).timeline);
+        }
+        println!("{what}: {summary}");
+    }
+
     pub fn run(&self, play: impl Fn(u64) -> Outcome + Sync) -> Summary {
         let (began, next, summary) = (Instant::now(), AtomicU64::new(self.seeds.start), Mutex::new(Summary::default()));
         let work = || {
@@ -62,7 +71,8 @@ impl Sweep {
                 let outcome = play(seed);
                 let mut summary = summary.lock().expect("no panic under the lock");
                 summary.add(seed, outcome);
-                if summary.failed() >= self.failure_limit {
+                if self.until.as_ref().is_some_and(|kind| summary.failures.keys().any(|found| found.starts_with(kind)))
+                {
                     break;
                 }
             }

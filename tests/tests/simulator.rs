@@ -8,11 +8,7 @@ use quorumd_tests::timeline::Detail;
 use quorumd_tests::{random, scale, scenario};
 
 fn sweep(what: &str, seeds: u64, play: impl Fn(u64, Detail) -> Outcome + Sync) {
-    let sweep = Sweep { seeds: 0..seeds, jobs: 1, time_limit: None, failure_limit: 1 };
-    let summary = sweep.run(|seed| play(seed, Detail::Nothing));
-    if let Some(seed) = summary.first_failed_seed() {
-        panic!("{}\n{what}: {summary}", play(seed, Detail::Story).timeline);
-    }
+    Sweep { seeds: 0..seeds, jobs: 1, time_limit: None, until: Some(String::new()) }.assert_passes(what, play);
 }
 
 #[test]

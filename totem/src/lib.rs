@@ -19,4 +19,4 @@ pub use policy::{Assessment, Ballot, Policy, Wire};
 pub use promise::{Held, Terms};
 pub use report::{Counters, Cut, Departure, LinkReport, Rejected, Rejection, Sighting, Transmit};
 pub use time::BootTime;
-pub use transport::{PROTOCOL_VERSION, Route};
+pub use transport::{PROTOCOL_VERSION, Route, seal};

@@ -95,6 +95,11 @@ impl Checks {
         Self { past: Past::new(cluster), checkers, steps: 0 }
     }
 
+    /// For runs outside the assumptions. Only panics and busy loops still fail.
+    pub fn waive_guarantees(&mut self) {
+        self.checkers.clear();
+    }
+
     fn each(&mut self, mut hook: impl FnMut(&mut dyn Checker, &Past) -> Verdict) -> Verdict {
         self.checkers.iter_mut().try_for_each(|checker| hook(checker.as_mut(), &self.past))
     }
@@ -115,7 +120,9 @@ impl Checks {
     }
 
     pub(crate) fn told(&mut self, cluster: &Cluster, id: NodeId, event: &Event) -> Verdict {
-        self.past.told(cluster, id, event);
+        if !self.checkers.is_empty() {
+            self.past.told(cluster, id, event);
+        }
         self.each(|checker, past| checker.told(cluster, past, id, event))
     }
 
@@ -146,7 +153,9 @@ impl Checks {
 
     pub(crate) fn inspect(&mut self, cluster: &Cluster) -> Verdict {
         self.steps = 0;
-        self.past.inspect(cluster);
+        if !self.checkers.is_empty() {
+            self.past.inspect(cluster);
+        }
         self.each(|checker, past| checker.inspect(cluster, past))
     }
 

@@ -26,10 +26,12 @@ fn is_steady(cluster: &Cluster) -> bool {
     !cluster.hosts.iter().any(|host| host.is_up() && is_fitful(host))
 }
 
-/// Whether nodes that have never met can find each other.
+/// Whether nodes that have never met can find and understand each other.
 fn can_meet(cluster: &Cluster) -> bool {
     let unlisted = cluster.hosts.iter().any(|host| host.file.listed.is_none());
-    !(cluster.network.names_broken || (unlisted && cluster.network.multicast_dropped))
+    let mut keys = cluster.hosts.iter().filter_map(|host| host.report(cluster.now)).map(|report| report.key);
+    let same_key = keys.next().is_none_or(|first| keys.all(|key| key == first));
+    same_key && !(cluster.network.names_broken || (unlisted && cluster.network.multicast_dropped))
 }
 
 fn is_witness(host: &Host) -> bool {

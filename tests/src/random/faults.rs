@@ -273,6 +273,7 @@ impl Director<'_> {
 
     pub(super) fn repair_all(&mut self) -> Verdict {
         self.repair_network()?;
+        self.hand_out_key()?;
         self.world.cluster.hosts.ids().try_for_each(|id| self.repair_host(id))
     }
 }

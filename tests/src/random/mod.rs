@@ -10,7 +10,7 @@ mod operations;
 use std::rc::Rc;
 
 use fastrand::Rng;
-use totem::NodeId;
+use totem::{Key, NodeId};
 
 use self::clients::Clients;
 use self::faults::Fault;
@@ -64,9 +64,15 @@ struct Director<'a> {
     clients: Clients,
     /// Files that were on some host once.
     old_files: Vec<Rc<File>>,
+    /// The key of the last rotation, until it is in every file.
+    new_key: Option<Key>,
 }
 
 pub fn play(seed: u64, detail: Detail) -> Outcome {
+    play_prepared(seed, detail, |_| {})
+}
+
+pub fn play_prepared(seed: u64, detail: Detail, prepare: impl FnOnce(&mut World)) -> Outcome {
     // Neighbouring seeds of the generator give related draws.
     let mut rng = Rng::with_seed(Rng::with_seed(seed).u64(..));
     let operated = rng.percent(55);
@@ -82,10 +88,23 @@ pub fn play(seed: u64, detail: Detail) -> Outcome {
     world.note(Detail::Story, None, || format!("seed {seed}: {layout:?} {wire:?} {file:?}"));
     let timeout = world.cluster.timeout;
     world.cluster.sync = timeout / rng.weighted(&[(2, 2_000), (2, 200), (1, 25)]);
+    prepare(&mut world);
     conduct(world, |world| {
         let (traps, clients) = (rng.weighted(&[(1, 0), (2, 25), (2, 70)]), Clients::draw(&mut rng));
         let (founding, founders) = (Rc::new(file), layout.hosts - spares);
-        Director { world, rng, moves, traps, founding, founders, timeout, clients, old_files: Vec::new() }.direct()
+        Director {
+            world,
+            rng,
+            moves,
+            traps,
+            founding,
+            founders,
+            timeout,
+            clients,
+            old_files: Vec::new(),
+            new_key: None,
+        }
+        .direct()
     })
 }
 

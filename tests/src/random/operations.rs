@@ -4,13 +4,13 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use quorum::{MIN_TOKEN_TIMEOUT, Request};
-use totem::NodeId;
+use totem::{Key, NodeId};
 
 use super::cluster::draw_tie_breaker;
 use super::{Dice, Director};
 use crate::check::Verdict;
 use crate::setup::File;
-use crate::world::Host;
+use crate::world::{Action, Host};
 
 #[derive(Clone, Copy, Debug)]
 pub enum Operation {
@@ -25,10 +25,11 @@ pub enum Operation {
     StepDown,
     Unblock,
     Force,
+    RotateKey,
 }
 
 impl Operation {
-    pub const WEIGHTS: [(u32, Self); 11] = [
+    pub const WEIGHTS: [(u32, Self); 12] = [
         (6, Self::Leave),
         (2, Self::CancelLeave),
         (8, Self::Add),
@@ -40,6 +41,7 @@ impl Operation {
         (5, Self::StepDown),
         (2, Self::Unblock),
         (1, Self::Force),
+        (2, Self::RotateKey),
     ];
 }
 
@@ -88,8 +90,25 @@ impl Director<'_> {
             }
             Operation::Unblock => Request::Unblock,
             Operation::Force => return self.force(),
+            Operation::RotateKey => {
+                Request::RotateKey(self.new_key.insert(Key::from_material(&self.rng.u64(..).to_le_bytes())).clone())
+            }
         };
         self.world.ask(asked, request).map(drop)
+    }
+
+    /// Hosts that missed a rotation need the new key in their file, and a restart.
+    pub(super) fn hand_out_key(&mut self) -> Verdict {
+        let Some(key) = self.new_key.take() else { return Ok(()) };
+        for id in self.world.cluster.hosts.ids() {
+            let host = &self.world.cluster.hosts[id];
+            let missed_it = host.report(self.world.now()).is_some_and(|report| report.key != key.id());
+            self.world.edit(id, Rc::new(File { key: key.clone(), ..(*host.file).clone() }));
+            if missed_it {
+                self.world.apply(Action::Start(id))?;
+            }
+        }
+        Ok(())
     }
 
     /// Adds a spare host, or one that was removed, after a reset.
@@ -100,7 +119,7 @@ impl Director<'_> {
         let host = &self.world.cluster.hosts[id];
         let spec = host.file.spec(id, &self.world.cluster.network.layout);
         if host.disk.load().is_ok_and(|stored| stored.is_removed()) {
-            self.world.apply(crate::world::Action::Reset(id))?;
+            self.world.apply(Action::Reset(id))?;
         }
         self.world.ask(asked, Request::Add { id, spec })?;
         if self.rng.bool() { self.start(id) } else { Ok(()) }

@@ -136,7 +136,9 @@ impl World {
 
     fn start(&mut self, id: NodeId) -> Verdict {
         let host = &mut self.cluster.hosts[id];
-        let stored = host.disk.load().or_else(|error| fail("state unreadable", format!("node {id}: {error}")))?;
+        let forged = self.meddler.as_mut().zip(host.disk.bytes()).and_then(|(meddler, file)| meddler.forge_state(file));
+        let stored = forged.map_or_else(|| host.disk.load(), Ok);
+        let stored = stored.or_else(|error| fail("state unreadable", format!("node {id}: {error}")))?;
         if stored.is_removed() || !host.file.covers(id) {
             self.note(Detail::Story, Some(id), || "refuses to start".into());
             return Ok(());

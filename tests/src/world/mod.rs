@@ -13,7 +13,7 @@ use std::ops::AddAssign;
 use std::rc::Rc;
 
 use fastrand::Rng;
-use quorum::{Answer, RequestId};
+use quorum::{Answer, RequestId, Stored};
 use totem::{NodeId, Transmit};
 
 pub use action::Action;
@@ -67,6 +67,14 @@ impl AddAssign for Counts {
     }
 }
 
+/// Feeds nodes with what no node wrote.
+pub trait Meddler {
+    /// A packet to send just ahead of this one.
+    fn forge_packet(&mut self, packet: &[u8]) -> Option<Vec<u8>>;
+    /// The state to start from, in place of this file's.
+    fn forge_state(&mut self, file: &[u8]) -> Option<Stored>;
+}
+
 pub struct World {
     pub cluster: Cluster,
     pub checks: Checks,
@@ -76,6 +84,7 @@ pub struct World {
     pub answers: BTreeMap<RequestId, Answer>,
     /// While this is `Some`, it gathers every page that is published.
     pub watched: Option<Vec<(Time, Page)>>,
+    pub meddler: Option<Box<dyn Meddler>>,
     rng: Rng,
     agenda: Agenda,
     transmit: Transmit,
@@ -110,6 +119,7 @@ impl World {
             counts: Counts::default(),
             answers: BTreeMap::new(),
             watched: None,
+            meddler: None,
             rng,
             agenda,
             transmit: Transmit::default(),

@@ -2,7 +2,7 @@
 
 mod chunks;
 mod path;
-mod seal;
+pub mod seal;
 mod session;
 mod window;
 
