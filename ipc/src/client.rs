@@ -21,6 +21,7 @@ const CLUSTER_TIMEOUT: Duration = Duration::from_secs(60);
 fn default_timeout(request: &Request) -> Duration {
     match request {
         Request::Status | Request::Watch | Request::Page | Request::Report | Request::OkToStop { .. } => LOCAL_TIMEOUT,
+        Request::Group | Request::Groups => LOCAL_TIMEOUT,
         _ => CLUSTER_TIMEOUT,
     }
 }
@@ -95,6 +96,10 @@ macro_rules! methods {
                     }
                 }
                 Err(Error::Timeout(timeout))
+            }
+
+            pub(crate) fn into_stream(self) -> std::os::unix::net::UnixStream {
+                self.wire.into_stream()
             }
 
             pub $($async)? fn status(&mut self) -> Result<Status> {

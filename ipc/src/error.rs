@@ -26,6 +26,10 @@ pub enum Error {
     /// The end of a watch, when the daemon ends in good order.
     #[error("{}", match .0 { Exit::Stopped => "quorumd has stopped", Exit::Removed => "this node has left the cluster" })]
     Exited(Exit),
+    #[error("the group takes no more messages just now; receive, and try again")]
+    Full,
+    #[error("this member has left the group")]
+    Left,
     #[error("this process and quorumd read different boot clocks; run both in one time namespace")]
     OtherClock,
     #[error("cannot understand quorumd's answer: {0}")]

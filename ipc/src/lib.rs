@@ -1,7 +1,7 @@
 //! The client library and socket protocol of quorumd.
 //!
 //! [`Client`] asks the local daemon, [`Watch`] follows its changes, and [`Page`] checks quorum for the price of
-//! reading the clock. [`AsyncClient`] and [`AsyncWatch`] do the same under tokio.
+//! reading the clock. [`AsyncClient`] and [`AsyncWatch`] do the same under tokio. Ordered messages are in [`group`].
 //!
 //! ```no_run
 //! use quorumd_ipc::{Client, Condition};
@@ -21,6 +21,7 @@
 mod client;
 pub mod clock;
 mod error;
+pub mod group;
 mod message;
 mod page;
 mod report;

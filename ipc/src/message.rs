@@ -19,6 +19,10 @@ pub enum Request {
     Page,
     /// Answered with [`crate::Report`].
     Report,
+    /// Answered with [`crate::group::Listings`].
+    Groups,
+    /// Answered with [`Status`]. After that answer, both sides speak [`crate::group::frame`].
+    Group,
     /// Answered with [`Verdict`].
     OkToStop {
         nodes: Vec<NodeRef>,

@@ -128,6 +128,10 @@ impl Wire {
         Ok(length)
     }
 
+    pub fn into_stream(self) -> UnixStream {
+        self.stream
+    }
+
     pub fn take_descriptor(&mut self) -> io::Result<OwnedFd> {
         self.descriptor.take().ok_or_else(|| io::Error::other("it did not arrive; are too many files open?"))
     }

@@ -6,6 +6,7 @@ mod bench;
 mod change;
 mod check;
 mod context;
+mod group;
 mod import;
 mod init;
 mod key;
@@ -56,6 +57,9 @@ enum Command {
     /// Read and write the replicated attributes
     #[command(subcommand)]
     Attr(attr::Command),
+    /// Send and receive ordered messages
+    #[command(subcommand)]
+    Group(group::Command),
     /// Change the cluster key
     #[command(subcommand)]
     Key(key::Command),
@@ -88,6 +92,7 @@ pub fn main() -> ExitCode {
         Command::Leave(args) => leave::run(args, &context),
         Command::Change(command) => change::run(command, &context),
         Command::Attr(command) => attr::run(command, &context),
+        Command::Group(command) => group::run(command, &context),
         Command::Key(command) => key::run(command, &context),
         Command::Reset(args) => reset::run(args, &context),
         Command::Init(args) => init::run(args, &context),

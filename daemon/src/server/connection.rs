@@ -116,6 +116,7 @@ impl<'a> Connection<'a> {
                 self.status_watch = Some(hub.subscribe(&self.outbox, Topic::Status));
             }
             Request::Page => self.send_page().await?,
+            Request::Group | Request::Groups => return Err(Refused::invalid("this daemon serves no groups")),
             Request::Report => {
                 let mut report = link.report().await?;
                 let (current, now) = link.status();
