@@ -26,9 +26,9 @@ impl Alarm {
     /// Moves the alarm, which also silences it if it has rung.
     pub fn set(&mut self, due: BootTime) -> io::Result<()> {
         if due != self.due {
-            // A time of zero would disarm it.
-            let at = Expiration::OneShot(Duration::from_nanos(due.0.max(1)).into());
-            self.timer.set(at, TimerSetTimeFlags::TFD_TIMER_ABSTIME)?;
+            // Relative, as tools that fake the wall clock shift every absolute time. Zero would disarm it.
+            let wait = (due - now()).max(Duration::from_nanos(1));
+            self.timer.set(Expiration::OneShot(wait.into()), TimerSetTimeFlags::empty())?;
             self.due = due;
         }
         Ok(())

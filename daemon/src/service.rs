@@ -194,7 +194,9 @@ fn serve(Parts { config, loaded, store, stored, signals }: Parts, listener: Unix
     })?;
     let (notifier, systemd_thread) = Notifier::spawn(link.clone())?;
     let (resolver, narrator) = (Resolver::spawn(link.clone())?, Narrator::new(notifier));
-    let exit = Driver { node, link, publisher, narrator, signals, sockets, keeper, resolver, disk }.run()?;
+    let exit = Driver { node, link, publisher, narrator, signals, sockets, keeper, resolver, disk }
+        .run()
+        .context("the protocol loop failed")?;
     [server_thread, disk_thread, systemd_thread].into_iter().for_each(threads::Running::wait_briefly);
     Ok(exit)
 }
