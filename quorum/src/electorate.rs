@@ -1,6 +1,7 @@
 //! Totem's `Policy`: this node's card, and its answers about possible rings.
 
 use std::collections::{BTreeMap, VecDeque};
+use std::fmt;
 
 use totem::{Assessment, BootTime, Incarnation, NodeId, Policy};
 
@@ -39,6 +40,12 @@ pub struct Electorate {
     /// Removed nodes that came asking.
     pub removed_callers: Vec<NodeId>,
     pub rng: fastrand::Rng,
+}
+
+impl fmt::Debug for Electorate {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.card(BootTime::NEVER).fmt(f)
+    }
 }
 
 /// The nodes that belong in one ring with this one, and the rules that would judge it.

@@ -1,6 +1,8 @@
 //! What happened in a run, for people. A sweep keeps none, and replays the seeds that fail.
 
+use std::cell::RefCell;
 use std::fmt::{self, Write};
+use std::io;
 
 use quorum::{Reply, Request, Status};
 use totem::NodeId;
@@ -18,6 +20,22 @@ pub enum Detail {
     Packets,
 }
 
+thread_local! {
+    static TRACES: RefCell<Vec<u8>> = const { RefCell::new(Vec::new()) };
+}
+
+struct Traces;
+
+impl io::Write for Traces {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        TRACES.with_borrow_mut(|traces| io::Write::write(traces, bytes))
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}
+
 pub struct Timeline {
     detail: Detail,
     pub text: String,
@@ -25,7 +43,21 @@ pub struct Timeline {
 
 impl Timeline {
     pub fn new(detail: Detail) -> Self {
+        if detail == Detail::Packets {
+            let subscriber = tracing_subscriber::fmt().without_time().with_level(false).with_target(false);
+            // It fails only if an earlier timeline has set it.
+            drop(subscriber.with_max_level(tracing::Level::TRACE).with_writer(|| Traces).try_init());
+        }
         Self { detail, text: String::new() }
+    }
+
+    /// Notes the messages that the node which just ran has sent, as it traced them.
+    pub fn note_traces(&mut self, at: Time, node: NodeId) {
+        if self.shows(Detail::Packets) {
+            for line in String::from_utf8_lossy(&TRACES.take()).lines() {
+                self.note(Detail::Packets, at, Some(node), || line.to_owned());
+            }
+        }
     }
 
     pub fn shows(&self, detail: Detail) -> bool {

@@ -34,7 +34,7 @@ pub struct Assessment {
 }
 
 /// Ballots are sorted by id, and include this node's.
-pub trait Policy {
+pub trait Policy: Debug {
     /// What each node says of itself in every probe, return and reply.
     type Card: Wire + PartialEq;
     /// The judgement of a ring, which every member gets with its install.

@@ -9,7 +9,7 @@ use totem::NodeId;
 use super::linearizable::{Effect, LONGEST, Operation, Value, is_linearizable};
 use super::{Checker, Past, Verdict, fail};
 use crate::timeline::describe_value;
-use crate::world::Cluster;
+use crate::world::{Action, Cluster};
 
 #[derive(Default)]
 struct History {
@@ -115,6 +115,13 @@ fn is_covered(past: &Past, id: NodeId) -> bool {
 }
 
 impl Checker for Attributes {
+    /// What a forced side wrote may be on its disks alone.
+    fn acted(&mut self, _: &Cluster, past: &Past, action: &Action) {
+        if let (Action::Wipe(id) | Action::Reset(id), Some(force)) = (action, &past.force) {
+            self.keys.values_mut().for_each(|history| history.closed |= force.side.contains(id));
+        }
+    }
+
     fn asked(&mut self, _: &Cluster, past: &Past, id: NodeId, number: RequestId, request: &Request) -> Verdict {
         self.clock += 1;
         let call = match request {

@@ -1,7 +1,7 @@
 //! G2: when a minority fails, survivors that reach each other keep quorum, and go on without it within 1.1 T.
 
 use quorum::{Request, RequestId};
-use totem::NodeId;
+use totem::{NodeId, RingSeq};
 
 use super::past::is_operation;
 use super::{Checker, Past, Rules, Verdict, fail};
@@ -23,6 +23,7 @@ pub struct NoGap {
     /// Members of the last quiet ring that no fault has touched since. Sorted.
     survivors: Vec<NodeId>,
     rules: Option<Rules>,
+    ring: RingSeq,
     /// The start of the quiet spell that they were taken from.
     taken_from: Option<Time>,
     /// The whole ring, while it has been healthy and undisturbed.
@@ -76,7 +77,9 @@ impl NoGap {
         let wait = cluster.timeout * 11 / 10 + cluster.grace * 101 / 100;
         let is_late = cluster.now > at + wait + ROUND_TRIPS * cluster.network.round_trip();
         let can_represent = self.survivors.iter().any(|&id| page.status.ring.member(id).is_some_and(|m| !m.witness));
-        let is_old = gone.iter().any(|&id| page.status.ring.contains(id));
+        // A node that restarted may be back, in a later ring.
+        let is_back = |id: NodeId| cluster.hosts[id].is_up() && page.status.ring.id.seq > self.ring;
+        let is_old = gone.iter().any(|&id| page.status.ring.contains(id) && !is_back(id));
         if is_late && is_old && can_represent && Rules::surely_pass(cluster, &self.survivors) {
             let (id, gone, at) = (page.status.node_id, spans(gone.iter().copied()), Seconds(*at));
             return fail("G2 slow failover", format!("{gone} vanished at {at}, and node {id} kept them until now"));
@@ -131,7 +134,7 @@ impl Checker for NoGap {
         }
         if let Some(quiet) = past.quiet.as_ref().filter(|quiet| self.taken_from != Some(quiet.since)) {
             (self.survivors, self.rules) = (quiet.members.clone(), Some(quiet.rules.clone()));
-            (self.taken_from, self.crash) = (Some(quiet.since), None);
+            (self.taken_from, self.ring, self.crash) = (Some(quiet.since), quiet.ring, None);
             self.weed(cluster);
             self.untouched = (self.survivors == quiet.members).then(|| quiet.members.clone());
         }

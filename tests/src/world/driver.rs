@@ -231,6 +231,7 @@ impl World {
 
     /// Sends what the node has, or as much as `point` lets out. The rest of that batch waits in `unsent`.
     fn send_all(&mut self, id: NodeId, point: Option<Point>) -> Verdict {
+        self.timeline.note_traces(self.cluster.now, id);
         let mut allowed = match point {
             None => usize::MAX,
             Some(Point::BeforePublishing) => 0,

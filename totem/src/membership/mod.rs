@@ -282,6 +282,7 @@ impl<P: Policy> Totem<P> {
     }
 
     fn send(&mut self, now: BootTime, to: &[NodeId], route: Route, message: Message<P>) {
+        tracing::trace!("to {to:?}: {message:?}");
         let others: Vec<NodeId>;
         let includes_self = to.contains(&self.me.id);
         let remote = if includes_self {
@@ -412,7 +413,8 @@ impl<P: Policy> Totem<P> {
     }
 
     fn is_anchored(&self, now: BootTime) -> bool {
-        self.ring_passes && now < self.lease
+        // A witness that is quorate alone still needs a representative, and every one of those is an outsider.
+        self.ring_passes && now < self.lease && !(self.me.witness && self.ring.id.representative == self.me.id)
     }
 
     fn is_unsettled(&self) -> bool {
