@@ -1,5 +1,6 @@
 //! What a node says about itself: the short status, the full report, and events.
 
+use std::collections::BTreeMap;
 use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
@@ -120,6 +121,16 @@ pub struct Report {
     pub attr_count: usize,
     pub attr_bytes: usize,
     pub counters: Counters,
+}
+
+/// How one roll of a record counts votes.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Seats {
+    /// Of every voter that is not suspended.
+    pub votes: BTreeMap<NodeId, u32>,
+    pub empty: u32,
+    pub tie_breaker: Option<NodeId>,
+    pub two_node: bool,
 }
 
 /// Why a node has no quorum.

@@ -27,9 +27,9 @@ struct Args {
     seconds: Option<u64>,
     #[arg(long, default_value_t = 1)]
     jobs: usize,
-    /// Stop at the first failure whose kind starts with this, such as G1
-    #[arg(long)]
-    until: Option<String>,
+    /// Stop at the first failure whose kind starts with one of these, such as G1,G6
+    #[arg(long, value_delimiter = ',')]
+    until: Vec<String>,
     /// Play these scenario files, or folders of them, in place of random schedules
     #[arg(long, num_args = 1..)]
     scenario: Vec<PathBuf>,

@@ -19,7 +19,7 @@ pub fn sweep(brief: u64) -> Sweep {
     let setting = |name| env::var(name).ok().map(|text| text.parse::<u64>().expect("a whole number"));
     let (from, time_limit) = (setting("FUZZ_FROM").unwrap_or(0), setting("FUZZ_SECONDS").map(Duration::from_secs));
     let end = if time_limit.is_some() { u64::MAX } else { from + brief };
-    Sweep { seeds: from..end, jobs: 1, time_limit, until: Some(String::new()) }
+    Sweep { seeds: from..end, jobs: 1, time_limit, until: vec![String::new()] }
 }
 
 /// Makes one to a few changes. `words` are worth inserting whole, such as the extremes of a number.

@@ -38,8 +38,8 @@ pub struct Sweep {
     pub jobs: usize,
     /// No seed begins after this long.
     pub time_limit: Option<Duration>,
-    /// No seed begins after a failure whose kind starts like this.
-    pub until: Option<String>,
+    /// No seed begins after a failure whose kind starts like one of these.
+    pub until: Vec<String>,
 }
 
 #[derive(Default)]
@@ -71,7 +71,7 @@ impl Sweep {
                 let outcome = play(seed);
                 let mut summary = summary.lock().expect("no panic under the lock");
                 summary.add(seed, outcome);
-                if self.until.as_ref().is_some_and(|kind| summary.failures.keys().any(|found| found.starts_with(kind)))
+                if self.until.iter().any(|kind| summary.failures.keys().any(|found| found.starts_with(kind)))
                 {
                     break;
                 }

@@ -8,7 +8,7 @@ use quorumd_tests::timeline::Detail;
 use quorumd_tests::{random, scale, scenario};
 
 fn sweep(what: &str, seeds: u64, play: impl Fn(u64, Detail) -> Outcome + Sync) {
-    Sweep { seeds: 0..seeds, jobs: 1, time_limit: None, until: Some(String::new()) }.assert_passes(what, play);
+    Sweep { seeds: 0..seeds, jobs: 1, time_limit: None, until: vec![String::new()] }.assert_passes(what, play);
 }
 
 #[test]

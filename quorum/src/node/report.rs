@@ -8,7 +8,7 @@ use super::Node;
 use crate::describe::{file_differences, list};
 use crate::message::{Progress, Wishes};
 use crate::roll::Roll;
-use crate::{Absence, NodeReport, Obstacle, Report, tally, upkeep};
+use crate::{Absence, NodeReport, Obstacle, Report, Seats, tally, upkeep};
 
 impl Node {
     pub fn report(&self, now: BootTime) -> Report {
@@ -40,6 +40,17 @@ impl Node {
             counters: self.totem.counters(),
             status,
         }
+    }
+
+    /// What a set of nodes must pass: one roll, or during a change the old and the new.
+    pub fn seats(&self) -> Vec<Seats> {
+        let seats = |roll: &Roll| Seats {
+            votes: roll.voters.iter().filter(|(_, it)| !it.suspended).map(|(id, it)| (*id, it.votes())).collect(),
+            empty: roll.empty_seats,
+            tie_breaker: roll.tie_breaker,
+            two_node: roll.is_two_node(),
+        };
+        self.view.rules.rolls().map(seats).collect()
     }
 
     fn obstacle(&self, now: BootTime) -> Option<Obstacle> {

@@ -47,11 +47,11 @@ impl Checker for Figures {
             return fail("G5 wrong quorum", claim());
         }
         let Some(base) = self.baseline.as_mut().filter(|base| status.ring.id.seq >= base.ring) else { return Ok(()) };
-        for id in status.ring.ids().filter(|id| !base.rules.votes.contains_key(id)) {
+        for id in status.ring.ids().filter(|id| !base.rules.sides[0].votes.contains_key(id)) {
             if !base.returned.contains(&id) {
                 let file = &cluster.hosts[id].file;
                 let unlisted = if file.listed.is_none() { file.votes_of(id) } else { 0 };
-                base.most += base.rules.suspended.get(&id).copied().unwrap_or(unlisted);
+                base.most += base.rules.listed.get(&id).copied().unwrap_or(unlisted);
                 base.returned.push(id);
             }
         }

@@ -136,6 +136,6 @@ impl Past {
             return None;
         }
         let [rules] = Rules::held_by(cluster, ring.ids()).try_into().ok()?;
-        (!rules.changing).then(|| Quiet { since, ring: ring.id.seq, members: ring.ids().collect(), rules })
+        (!rules.is_changing()).then(|| Quiet { since, ring: ring.id.seq, members: ring.ids().collect(), rules })
     }
 }

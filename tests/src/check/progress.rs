@@ -67,9 +67,9 @@ fn deserves_quorum(cluster: &Cluster, past: &Past, reach: &[NodeId]) -> bool {
     });
     let was_quorate = hosts().any(|host| host.daemon.as_ref().is_some_and(|daemon| daemon.was_quorate));
     Rules::held_by(cluster, holders.iter().copied()).iter().all(|rules| {
-        let is_whole = rules.empty_seats == 0 && rules.votes.keys().all(|id| reach.contains(id));
-        let passes = (is_everyone && !past.state_lost) || (!rules.changing && rules.passes(&holders));
-        passes && (!rules.wait_for_all || was_quorate || (is_whole && !rules.changing))
+        let is_whole = rules.sides.iter().all(|side| side.votes.keys().all(|id| reach.contains(id)));
+        let passes = (is_everyone && !past.state_lost) || rules.passes(&holders);
+        passes && (!rules.wait_for_all || was_quorate || is_whole)
     })
 }
 
@@ -130,7 +130,7 @@ fn judge_rings(cluster: &Cluster, past: &Past) -> Verdict {
         if island.len() == ring.members.len() || !island.iter().all(fits) || !can_meet(cluster) {
             continue;
         }
-        let rules = host.report(cluster.now).map(Rules::of);
+        let rules = Rules::of(host, cluster.now);
         let belongs = |id: NodeId| match is_quorate(host.id) {
             true => rules.as_ref().is_some_and(|rules| rules.lists(id)),
             false => !past.operated && [id, host.id].iter().all(|&id| !cluster.hosts[id].file.join_only),

@@ -58,7 +58,7 @@ impl Checker for Voters {
     fn inspect(&mut self, _: &Cluster, past: &Past) -> Verdict {
         let Some(quiet) = &past.quiet else { return Ok(()) };
         for (id, entry) in &self.acknowledged {
-            let found = quiet.rules.votes.get(id).or(quiet.rules.suspended.get(id)).copied();
+            let found = quiet.rules.listed.get(id).copied();
             let is_open = self.uncertain.contains(id) || self.under_way.values().any(|(other, _)| other == id);
             if found != *entry && !is_open {
                 let text = format!("node {id} was given {entry:?} votes, and has {found:?} in ring {}", quiet.ring.0);
