@@ -7,8 +7,8 @@ use serde::{Deserialize, Serialize};
 use crate::{BootTime, Ring, RingSeq};
 
 /// Clocks that each err by 1% drift apart by just over 2%.
-fn drift(span: Duration) -> Duration {
-    span / 48
+fn less_drift(span: Duration) -> Duration {
+    span - span / 48
 }
 
 /// The length of a promise.
@@ -37,7 +37,7 @@ impl Terms {
 
     /// How long the giver is bound, on its own clock.
     pub fn binds_for(self) -> Duration {
-        self.timeout() + self.grace() + drift(self.grace())
+        self.timeout() + self.grace()
     }
 
     pub fn shortest(self, other: Self) -> Self {
@@ -53,15 +53,14 @@ impl Terms {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Held {
     pub until: BootTime,
-    /// `until` plus the grace.
+    /// When the grace has run out too.
     pub stop_by: BootTime,
 }
 
 impl Held {
     /// `asked` is a time on this node's clock that was surely before the giver promised.
     pub(crate) fn dated(asked: BootTime, terms: Terms) -> Self {
-        let until = asked + (terms.timeout() - drift(terms.timeout()));
-        Self { until, stop_by: until + terms.grace() }
+        Self { until: asked + less_drift(terms.timeout()), stop_by: asked + less_drift(terms.binds_for()) }
     }
 }
 

@@ -3,7 +3,9 @@
 //! While no operator asks for anything, expected votes rise only by the votes of nodes that have been in a quorate
 //! ring, and fall only under the options that lower them.
 
-use quorum::{Request, RequestId};
+use std::collections::BTreeSet;
+
+use quorum::{Event, RefusalKind, Request, RequestId};
 use totem::{NodeId, RingSeq};
 
 use super::past::is_operation;
@@ -26,13 +28,25 @@ pub struct Figures {
     baseline: Option<Baseline>,
     /// A wish to leave acts long after it was made.
     anyone_leaves: bool,
+    /// Operations that may yet take effect.
+    undecided: BTreeSet<RequestId>,
 }
 
 impl Checker for Figures {
-    fn asked(&mut self, _: &Cluster, _: &Past, _: NodeId, _: RequestId, request: &Request) -> Verdict {
+    fn asked(&mut self, _: &Cluster, _: &Past, _: NodeId, number: RequestId, request: &Request) -> Verdict {
         self.anyone_leaves |= matches!(request, Request::Leave);
         if is_operation(request) {
             self.baseline = None;
+            self.undecided.insert(number);
+        }
+        Ok(())
+    }
+
+    fn told(&mut self, _: &Cluster, _: &Past, _: NodeId, event: &Event) -> Verdict {
+        if let Event::Answer { request, answer } = event
+            && !answer.as_ref().is_err_and(|refusal| refusal.kind == RefusalKind::Unknown)
+        {
+            self.undecided.remove(request);
         }
         Ok(())
     }
@@ -64,7 +78,7 @@ impl Checker for Figures {
     }
 
     fn inspect(&mut self, _: &Cluster, past: &Past) -> Verdict {
-        let Some(quiet) = &past.quiet else { return Ok(()) };
+        let Some(quiet) = past.quiet.as_ref().filter(|_| self.undecided.is_empty()) else { return Ok(()) };
         if self.baseline.as_ref().is_none_or(|base| base.taken_from != quiet.since) {
             let (rules, most) = (quiet.rules.clone(), quiet.rules.expected());
             self.baseline = Some(Baseline { taken_from: quiet.since, ring: quiet.ring, rules, most, returned: vec![] });

@@ -1,6 +1,6 @@
 //! G2: when a minority fails, survivors that reach each other keep quorum, and go on without it within 1.1 T.
 
-use quorum::{Request, RequestId};
+use quorum::{Obstacle, Request, RequestId};
 use totem::{NodeId, RingSeq};
 
 use super::past::is_operation;
@@ -60,7 +60,7 @@ impl NoGap {
         }
         let is_gone = |&id: &NodeId| {
             let host = &cluster.hosts[id];
-            let is_cut_off = |&other: &NodeId| cluster.network.is_severed(id, other);
+            let is_cut_off = |&other: &NodeId| cluster.network.is_silent(id, other);
             host.daemon.is_none() || host.is_paused() || self.survivors.iter().all(is_cut_off)
         };
         let gone = self.untouched.iter().flatten().copied().filter(|id| self.survivors.binary_search(id).is_err());
@@ -119,9 +119,14 @@ impl Checker for NoGap {
             return self.judge_failover(cluster, previous);
         }
         let survivors = std::mem::take(&mut self.survivors);
-        let is_leaving = cluster.hosts[id].report(cluster.now).is_some_and(|report| report.leaving.is_some());
+        // A node whose disk has not let it reserve ring sequences has a place in a new ring, but no vote.
+        let is_sick = |id: &NodeId| cluster.hosts[*id].report(cluster.now).is_some_and(|report| report.disk_sick);
+        let is_excused = cluster.hosts[id].report(cluster.now).is_some_and(|report| {
+            report.leaving.is_some()
+                || matches!(&report.obstacle, Some(Obstacle::SickDisks(ids)) if ids.iter().any(is_sick))
+        });
         let can_represent = survivors.iter().any(|&id| previous.status.ring.member(id).is_some_and(|m| !m.witness));
-        if can_represent && !is_leaving && past.force.is_none() && Rules::surely_pass(cluster, &survivors) {
+        if can_represent && !is_excused && past.force.is_none() && Rules::surely_pass(cluster, &survivors) {
             let (survivors, status) = (spans(survivors), describe_status(&page.status));
             return fail("G2 gap", format!("{survivors} are well and reach each other, yet node {id} has {status}"));
         }

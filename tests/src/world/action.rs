@@ -117,14 +117,8 @@ impl World {
         host.holders.retain(|holder| !holder.stopping || holder.ends > now);
         let Some(page) = host.quorate(now).filter(|_| host.is_up()) else { return Ok(()) };
         let takes = nanos(takes_to_stop);
-        let mut holder = Holder {
-            of_leadership,
-            run: host.runs,
-            saw: page.status.clone(),
-            ends: now,
-            takes_to_stop: takes,
-            stopping: false,
-        };
+        let mut holder =
+            Holder { of_leadership, saw: page.status.clone(), ends: now, takes_to_stop: takes, stopping: false };
         if holder.follow(page, false, &host.clock, now) {
             return Ok(());
         }
@@ -158,6 +152,12 @@ impl World {
         });
         (host.runs, host.page) = (host.runs + 1, None);
         self.resolve_soon(id);
+        // Holders that outlived the last daemon are seen by this one.
+        let now = self.cluster.now;
+        let holders = self.cluster.hosts[id].holders.iter().map(|holder| holder.ends);
+        for at in holders.filter(|ends| *ends > now).flat_map(|ends| [now, ends]).collect::<Vec<_>>() {
+            self.agenda.add(at, Due::Holders(id));
+        }
         self.finish_step(id, Default::default())
     }
 

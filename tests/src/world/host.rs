@@ -78,8 +78,6 @@ impl Page {
 #[derive(Clone, Debug)]
 pub struct Holder {
     pub of_leadership: bool,
-    /// The run of the daemon that it registered with.
-    pub(super) run: u32,
     /// The last status that let it run.
     pub saw: Status,
     /// What it runs is gone by then.
@@ -134,7 +132,7 @@ impl Host {
     }
 
     pub(super) fn registered_holders(&self, now: Time) -> Holders {
-        let registered = self.holders.iter().filter(|h| h.run == self.runs && (!h.stopping || h.ends > now));
+        let registered = self.holders.iter().filter(|h| !h.stopping || h.ends > now);
         let has = |of_leadership| registered.clone().any(|holder| holder.of_leadership == of_leadership);
         Holders { of_quorum: has(false), of_leadership: has(true) }
     }

@@ -154,6 +154,11 @@ impl Network {
         self.open(a, b) == 0 || self.open(b, a) == 0
     }
 
+    /// Whether nothing passes either way.
+    pub fn is_silent(&self, a: NodeId, b: NodeId) -> bool {
+        self.open(a, b) == 0 && self.open(b, a) == 0
+    }
+
     /// The hosts whose interface on this link is down.
     pub fn down_on(&self, link: u8) -> Vec<NodeId> {
         self.ports.ids().filter(|&id| self.ports[id].down & 1 << link != 0).collect()

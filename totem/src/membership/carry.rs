@@ -141,15 +141,16 @@ impl<P: Policy> Totem<P> {
             if position == self.position || round.returned.contains(position) || self.promises.is_released(position) {
                 continue;
             }
-            missing.push(member.id);
-            if let Some(Some(verdict)) = uninstalled.get(position) {
-                installs.push((member.id, Message::Install { ring: self.ring.id, verdict: verdict.clone() }));
+            match uninstalled.get(position) {
+                Some(Some(verdict)) => installs.push((member.id, verdict.clone())),
+                _ => missing.push(member.id),
             }
         }
-        *resend_at = if missing.is_empty() { BootTime::NEVER } else { now + timeout / 29 };
+        *resend_at = if missing.is_empty() && installs.is_empty() { BootTime::NEVER } else { now + timeout / 29 };
         let token = round.token.clone();
-        for (id, install) in installs {
-            self.send(now, &[id], Route::AllLinks, install);
+        for (id, verdict) in installs {
+            self.note_probes(now, &[id]);
+            self.send(now, &[id], Route::AllLinks, Message::Install { verdict, token: token.clone() });
         }
         self.note_probes(now, &missing);
         for link in 0..self.transport.links {

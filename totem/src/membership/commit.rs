@@ -27,6 +27,10 @@ pub struct Invitation {
 }
 
 impl Invitation {
+    pub fn is_committing(&self) -> bool {
+        self.commit.is_some()
+    }
+
     pub fn deadline(&self) -> BootTime {
         self.lapses_at.min(self.waits_until)
     }

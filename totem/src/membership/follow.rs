@@ -87,9 +87,7 @@ impl<P: Policy> Totem<P> {
         self.following.feeds.remove(&stopped);
         self.find_place_in_line();
         let representative = self.ring.position(self.ring.id.representative);
-        if representative.is_some_and(|position| self.promises.is_released(position))
-            && self.following.live(now, self.timeout()).next().is_none()
-        {
+        if representative.is_some_and(|position| self.promises.is_released(position)) && !self.is_fed(now) {
             self.following.takeover_at = self.following.takeover_at.min(now + self.takeover_delay());
         }
     }
@@ -99,6 +97,11 @@ impl<P: Policy> Totem<P> {
             self.carrier = Some(Carrier::new(now, self.ring.members.len(), Vec::new()));
             self.probing.wake(now);
         }
+    }
+
+    /// Whether a full node that hears this one carries tokens for it.
+    pub(super) fn is_fed(&self, now: BootTime) -> bool {
+        self.following.live(now, self.timeout()).next().is_some()
     }
 
     /// Whether the carrier that this node relies on hears that member.
@@ -154,6 +157,8 @@ impl<P: Policy> Totem<P> {
         {
             contact.path(origin.link).answered(now, None);
         }
+        // A witness may carry promises, but nobody waits for it to act.
+        let heard = heard && !self.ring.members[carrier].witness;
         let unknown = !self.following.feeds.contains_key(&origin.node);
         let feed = self.following.feeds.entry(origin.node).or_insert_with(|| Feed {
             round: 0,
@@ -185,7 +190,8 @@ impl<P: Policy> Totem<P> {
         if listed {
             self.trust_listed(now, origin.node, &token.listed);
         }
-        if precedence(&self.ring, &self.ring.members[carrier]) > precedence(&self.ring, &self.me) {
+        let carrier = &self.ring.members[carrier];
+        if carrier.witness || precedence(&self.ring, carrier) > precedence(&self.ring, &self.me) {
             return;
         }
         if heard {

@@ -221,7 +221,10 @@ impl<P: Policy> Totem<P> {
             Message::Invite(invite) => self.handle_invite(now, from, invite, policy),
             Message::Commit { attempt, seq, leader } => self.handle_commit(now, from, attempt, seq, leader, policy),
             Message::Reply { attempt, stance, standing } => self.handle_reply(now, from, attempt, stance, standing),
-            Message::Install { ring, verdict } => self.handle_install(now, from, ring, verdict),
+            Message::Install { verdict, token } => {
+                self.handle_install(now, from, token.ring, verdict);
+                self.handle_token(now, origin, token, policy);
+            }
             Message::Cancel { attempt } => self.handle_cancel(from, attempt),
             Message::Goodbye => {
                 if let Some(incarnation) = self.peers.get(&from).map(|peer| peer.incarnation) {
@@ -282,6 +285,9 @@ impl<P: Policy> Totem<P> {
     }
 
     fn send(&mut self, now: BootTime, to: &[NodeId], route: Route, message: Message<P>) {
+        if to.is_empty() {
+            return;
+        }
         tracing::trace!("to {to:?}: {message:?}");
         let others: Vec<NodeId>;
         let includes_self = to.contains(&self.me.id);
@@ -413,12 +419,13 @@ impl<P: Policy> Totem<P> {
     }
 
     fn is_anchored(&self, now: BootTime) -> bool {
-        // A witness that is quorate alone still needs a representative, and every one of those is an outsider.
-        self.ring_passes && now < self.lease && !(self.me.witness && self.ring.id.representative == self.me.id)
+        // Witnesses that are quorate by themselves still need a representative, which can only come from outside.
+        self.ring_passes && now < self.lease && (!self.me.witness || self.is_fed(now))
     }
 
     fn is_unsettled(&self) -> bool {
-        self.wants_new_ring || (self.invitation.is_none() && (self.resigned || self.is_committed_beyond_ring()))
+        let committing = self.invitation.as_ref().is_some_and(Invitation::is_committing);
+        self.wants_new_ring || (!committing && (self.resigned || self.is_committed_beyond_ring()))
     }
 
     fn standing(&self, now: BootTime, policy: &P) -> Standing<P::Card> {

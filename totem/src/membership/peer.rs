@@ -92,6 +92,7 @@ impl<C> Peer<C> {
     pub fn joined(&mut self, now: BootTime, newcomer: bool) {
         self.trusted_at = now;
         if newcomer {
+            self.shunned_until = BootTime(0);
             (self.good, self.answers, self.probed_at) = (true, u8::MAX, None);
         }
     }

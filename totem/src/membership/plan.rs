@@ -134,7 +134,7 @@ impl<P: Policy> Totem<P> {
         let Some(standing) = &peer.standing else { return false };
         let with_us = self.member_position(id).is_some() && standing.ring.seq <= self.ring.id.seq;
         let taken = standing.anchored && !with_us && !self.is_anchored(now);
-        !self.me.witness && peer.is_reached(now, self.timeout()) && now >= peer.shunned_until && !taken
+        !self.me.witness && peer.is_reached(now, self.timeout()) && !taken
     }
 
     /// The best set that this node could gather, and the nodes that the policy refuses.
@@ -146,6 +146,13 @@ impl<P: Policy> Totem<P> {
         let mut side = self.side(now, ids, policy);
         let refused = std::mem::take(&mut side.assessment.refused);
 
+        // Nodes that are shunned or backing off are left out, unless quorum needs them.
+        let unshunned = |id: NodeId| self.peers.get(&id).is_none_or(|peer| now >= peer.shunned_until);
+        if let Some(rest) =
+            self.subset(now, &side, policy, unshunned).filter(|it| it.score.passes || !side.score.passes)
+        {
+            side = rest;
+        }
         let welcome = |id: NodeId| {
             self.ring.contains(id)
                 || self.peers.get(&id).is_none_or(|it| it.backs_off_until(now, self.timeout()).is_none())
@@ -179,6 +186,9 @@ impl<P: Policy> Totem<P> {
         self.candidacy.joiners.take_if(|(_, until)| now >= *until);
         if self.carrier.is_none() && self.attempt.is_none() && !self.probing.is_gathering(now) {
             return self.candidacy.better_since = None;
+        }
+        if self.is_commit_viable(now) {
+            return;
         }
         let (side, refused) = self.best_side(now, policy);
         self.candidacy.score = side.score;
@@ -224,7 +234,6 @@ impl<P: Policy> Totem<P> {
     fn proposal(&mut self, now: BootTime, side: Side, refused: &[NodeId], policy: &mut P) -> Option<Proposal> {
         let (timeout, ring) = (self.timeout(), self.ring.clone());
         let mut needed = ring.id.representative != self.me.id || self.is_unsettled();
-        needed |= self.resigned || self.is_committed_beyond_ring();
         let (mut staying, mut left, mut poor) = (Vec::with_capacity(ring.members.len()), Vec::new(), Vec::new());
         for (position, member) in ring.members.iter().enumerate() {
             let peer = self.peers.get(&member.id).filter(|peer| peer.incarnation == member.incarnation);
@@ -262,7 +271,7 @@ impl<P: Policy> Totem<P> {
                 None => staying.push(*member),
             }
         }
-        if self.me.witness && self.following.scores(now, timeout).next().is_some() {
+        if self.me.witness && self.is_fed(now) {
             return None;
         }
 

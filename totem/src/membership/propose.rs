@@ -63,12 +63,37 @@ impl<C> Attempt<C> {
 }
 
 impl<C> Seat<C> {
+    fn is_overdue(&self, now: BootTime, timeout: Duration) -> bool {
+        now >= self.heard_at + timeout
+    }
+
     fn stance(&self) -> Option<Stance> {
         self.reply.as_ref().map(|(stance, _)| *stance)
     }
 }
 
 impl<P: Policy> Totem<P> {
+    /// A commit that has begun is seen through while all that it waits for still answer; otherwise it is given up.
+    pub(super) fn is_commit_viable(&mut self, now: BootTime) -> bool {
+        let Some(attempt) = self.attempt.as_ref().filter(|attempt| attempt.committing.is_some()) else { return false };
+        let answers = |member: &Member| {
+            self.peers.get(&member.id).is_some_and(|peer| {
+                peer.incarnation == member.incarnation
+                    && peer.stopped_at.is_none()
+                    && now < peer.trusted_at + self.timeout()
+            })
+        };
+        let viable = attempt.proposal.members.iter().zip(&attempt.seats).all(|(member, seat)| {
+            member.id == self.me.id
+                || attempt.is_done(seat.stance())
+                || (answers(member) && !seat.is_overdue(now, self.timeout()))
+        });
+        if !viable {
+            self.abandon_attempt(now, &[]);
+        }
+        viable
+    }
+
     /// Makes the attempt match what this node now wants to propose.
     pub(super) fn pursue(&mut self, now: BootTime, proposal: Option<Proposal>) {
         if let (Some(attempt), Some(proposal)) = (&mut self.attempt, &proposal) {
@@ -79,7 +104,7 @@ impl<P: Policy> Totem<P> {
             let reprieved =
                 attempt.proposal.left.iter().any(|(it, _)| wanted(it.id).is_some_and(|at| proposal.members[at] == *it));
             let rescued = proposal.passes && !attempt.proposal.passes && proposal.members != attempt.proposal.members;
-            if kept && (attempt.committing.is_some() || !(reprieved || rescued)) {
+            if kept && !reprieved && !rescued {
                 return;
             }
         }
@@ -118,7 +143,8 @@ impl<P: Policy> Totem<P> {
         let Some(attempt) = self.attempt.as_mut().filter(|attempt| now >= attempt.resend_at) else { return };
         attempt.check = true;
         let overdue = attempt.ids().zip(&attempt.seats).filter(|(id, seat)| {
-            *id != me && !attempt.is_done(seat.stance()) && now >= seat.heard_at + timeout * 11 / 10
+            let answers = || self.peers.get(id).is_some_and(|peer| peer.answered_within(now, timeout / 2));
+            *id != me && !attempt.is_done(seat.stance()) && seat.is_overdue(now, timeout) && answers()
         });
         for id in overdue.map(|(id, _)| id).collect::<Vec<_>>() {
             self.shun(now, id);

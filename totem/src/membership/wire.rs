@@ -139,9 +139,10 @@ pub enum Message<P: Policy> {
         stance: Stance,
         standing: Standing<P::Card>,
     },
+    /// With the ring's current token, which would be lost if it overtook the install.
     Install {
-        ring: RingId,
         verdict: P::Verdict,
+        token: Token,
     },
     Cancel {
         attempt: u64,
