@@ -52,7 +52,9 @@ pub struct Verdict {
     /// Who holds the newest record.
     pub source: NodeId,
     pub stamp: Stamp,
-    /// The rules of a ring that passes, for a member that holds others.
+    /// Members whose cards changed after they were ready, so that they do not belong. The next ring drops them.
+    pub refused: Vec<NodeId>,
+    /// The rules of a ring that passes.
     pub rules: Option<Rules>,
     /// In a ring that fails: the members without a usable record.
     pub stateless: Vec<NodeId>,

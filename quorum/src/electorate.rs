@@ -56,6 +56,13 @@ struct Bench<'a, 'b> {
     provisional: bool,
 }
 
+impl Bench<'_, '_> {
+    fn refused(&self, all: &[Ballot<'_>]) -> Vec<NodeId> {
+        let seated = |id: &NodeId| self.ballots.binary_search_by_key(id, |ballot| ballot.id).is_ok();
+        all.iter().map(|ballot| ballot.id).filter(|id| !seated(id)).collect()
+    }
+}
+
 fn file_terms(roll: &Roll, join_only: bool) -> FileTerms {
     let all = if roll.listed { roll.named_votes() } else { roll.expected_votes() };
     FileTerms { join_only, bar: roll.bar(), all: roll.waits_for_all().then_some(all) }
@@ -221,8 +228,7 @@ impl Policy for Electorate {
     fn assess(&mut self, _: BootTime, all: &[Ballot<'_>]) -> Assessment {
         self.note_rollbacks(all);
         let Some(bench) = self.bench(all) else { return Assessment { provisional: true, ..Assessment::default() } };
-        let seated = |id: &NodeId| bench.ballots.binary_search_by_key(id, |ballot| ballot.id).is_ok();
-        let refused: Vec<NodeId> = all.iter().map(|ballot| ballot.id).filter(|id| !seated(id)).collect();
+        let refused = bench.refused(all);
         if !refused.is_empty() {
             self.removed_callers = refused.iter().copied().filter(|id| self.rules().removed.contains(id)).collect();
         }
@@ -238,33 +244,36 @@ impl Policy for Electorate {
         self.bench(all).and_then(|bench| judge::choose_leader(&bench.rules, &bench.ballots))
     }
 
-    fn judge(&mut self, _: BootTime, all: &[Ballot<'_>]) -> Option<Vec<Verdict>> {
-        let Bench { ballots, source, mut rules, provisional } = self.bench(all)?;
-        if provisional {
-            return None;
-        }
-        // A member's card may have changed since it was ready; such a ring is only a step toward the next.
-        let mixed = (ballots.len() < all.len()).then_some(crate::Obstacle::Forming);
-        let obstacle = mixed.or_else(|| judge::obstacle(&rules, &ballots));
+    fn judge(&mut self, _: BootTime, all: &[Ballot<'_>]) -> Option<Verdict> {
+        let bench = self.bench(all).filter(|bench| !bench.provisional)?;
+        let refused = bench.refused(all);
+        let Bench { ballots, source, mut rules, .. } = bench;
+        let obstacle = judge::obstacle(&rules, &ballots);
         if rules.cluster == 0 {
             let cluster = self.rng.u64(1..);
             rules = rules.edited(|rules| rules.cluster = cluster);
         }
         let lacking = ballots.iter().zip(judge::stateless(&rules, &ballots)).filter(|(_, lacks)| *lacks);
-        let verdict = Verdict {
+        Some(Verdict {
             stateless: lacking.map(|(ballot, _)| ballot.id).filter(|_| obstacle.is_some()).collect(),
+            rules: obstacle.is_none().then_some(rules),
             obstacle,
+            refused,
             source: source.id,
             stamp: source.card.stamp,
-            rules: None,
             claimed_votes: judge::claimed_votes(&ballots),
-        };
-        let needs_rules = |ballot: &Ballot<'_>| verdict.obstacle.is_none() && ballot.card.rules != rules.fingerprint;
-        Some(
-            all.iter()
-                .map(|ballot| Verdict { rules: needs_rules(ballot).then(|| rules.clone()), ..verdict.clone() })
-                .collect(),
-        )
+        })
+    }
+
+    fn abridge(verdict: &Verdict, card: &Card) -> Verdict {
+        Verdict { rules: verdict.rules.clone().filter(|rules| rules.fingerprint != card.rules), ..verdict.clone() }
+    }
+
+    fn complete(&self, mut verdict: Verdict) -> Verdict {
+        if verdict.obstacle.is_none() {
+            verdict.rules.get_or_insert_with(|| self.rules().clone());
+        }
+        verdict
     }
 
     fn passes(verdict: &Verdict) -> bool {

@@ -71,8 +71,7 @@ impl Sweep {
                 let outcome = play(seed);
                 let mut summary = summary.lock().expect("no panic under the lock");
                 summary.add(seed, outcome);
-                if self.until.iter().any(|kind| summary.failures.keys().any(|found| found.starts_with(kind)))
-                {
+                if self.until.iter().any(|kind| summary.failures.keys().any(|found| found.starts_with(kind))) {
                     break;
                 }
             }

@@ -45,8 +45,12 @@ pub trait Policy: Debug {
     fn weight(card: &Self::Card) -> u32;
     fn assess(&mut self, now: BootTime, ballots: &[Ballot<'_, Self::Card>]) -> Assessment;
     fn choose_leader(&mut self, ballots: &[Ballot<'_, Self::Card>]) -> Option<NodeId>;
-    /// A verdict for each member, or `None` until the policy has what it needs.
-    fn judge(&mut self, now: BootTime, ballots: &[Ballot<'_, Self::Card>]) -> Option<Vec<Self::Verdict>>;
+    /// `None` until the policy has what it needs.
+    fn judge(&mut self, now: BootTime, ballots: &[Ballot<'_, Self::Card>]) -> Option<Self::Verdict>;
+    /// The verdict without what the holder of this card knows already.
+    fn abridge(verdict: &Self::Verdict, card: &Self::Card) -> Self::Verdict;
+    /// The verdict with that put back.
+    fn complete(&self, verdict: Self::Verdict) -> Self::Verdict;
     fn passes(verdict: &Self::Verdict) -> bool;
     /// When nothing here will act as leader any longer, given that this node stops claiming now.
     fn resigned_by(&self, now: BootTime) -> BootTime;

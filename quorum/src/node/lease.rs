@@ -43,6 +43,7 @@ impl View {
                 obstacle,
                 source,
                 stamp: Stamp::default(),
+                refused: Vec::new(),
                 rules: None,
                 stateless: Vec::new(),
                 claimed_votes: 0,

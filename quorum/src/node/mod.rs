@@ -213,7 +213,10 @@ impl Node {
                 self.enter_ring(now, ring, verdict, joined, left)
             }
             totem::Event::Message { from, message } => self.handle_message(now, from, message),
-            totem::Event::Stalled(span) => self.events.push_back(Event::Stalled(span)),
+            totem::Event::Stalled(span) => {
+                self.sequencer.iter_mut().for_each(|sequencer| sequencer.excuse(span));
+                self.events.push_back(Event::Stalled(span));
+            }
             totem::Event::Rejected(totem::Rejected { cause, from, claimed_id, count }) => {
                 self.events.push_back(Event::Rejected { cause, from, claimed_id, count });
             }
@@ -229,6 +232,9 @@ impl Node {
         left: Vec<(NodeId, Departure)>,
     ) {
         let rules = verdict.rules.take().unwrap_or_else(|| self.electorate.rules().clone());
+        if verdict.refused.contains(&self.config.id) {
+            verdict.obstacle = Some(crate::Obstacle::NotListed);
+        }
         let passes = verdict.obstacle.is_none();
         if passes {
             // Nobody outside a quorate ring has a lease, so what a former run promised can matter only to its members.

@@ -83,6 +83,13 @@ impl Sequencer {
         self.resend_at.min(if self.flight.is_some() { BootTime::NEVER } else { check.unwrap_or(self.upkeep_at) })
     }
 
+    /// This node did not run for that long, which is no fault of the members'.
+    pub fn excuse(&mut self, span: Duration) {
+        for (_, since, _) in self.seats.iter_mut().filter_map(|seat| seat.sent.as_mut()) {
+            *since = *since + span;
+        }
+    }
+
     fn all(&self, test: impl Fn(usize, &Progress) -> bool) -> bool {
         self.seats
             .iter()

@@ -89,7 +89,10 @@ impl NoGap {
 }
 
 impl Checker for NoGap {
-    fn acted(&mut self, cluster: &Cluster, _: &Past, _: &Action) {
+    fn acted(&mut self, cluster: &Cluster, _: &Past, action: &Action) {
+        if let Action::Resume(_) = action {
+            self.untouched = None;
+        }
         self.disturb(cluster);
     }
 

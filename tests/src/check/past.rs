@@ -103,6 +103,11 @@ impl Past {
                     self.drops[gone] = [self.drops[gone][1], self.drops[gone][2], Some(cluster.now)];
                 }
             }
+            // The force takes effect once the ring has lost those that are absent.
+            Event::Notice { text, .. } if text.starts_with("quorum was forced") => {
+                let side = cluster.hosts[id].page.iter().flat_map(|page| page.status.ring.ids());
+                self.force.iter_mut().for_each(|force| force.side = side.clone().collect());
+            }
             Event::Answer { request, answer: Ok(_) } => {
                 self.force.iter_mut().for_each(|force| force.acknowledged |= force.request == *request);
             }

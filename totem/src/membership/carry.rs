@@ -20,26 +20,23 @@ struct Round {
     awaited: usize,
 }
 
-pub struct Carrier<P: Policy> {
+pub struct Carrier {
     round: Option<Round>,
     next_round_at: BootTime,
     resend_at: BootTime,
     hurried_rounds: u8,
     /// The length of each member's last promise.
     offers: Vec<Option<Terms>>,
-    /// By position: the verdict, for a member that has not shown that it installed the ring.
-    uninstalled: Vec<Option<P::Verdict>>,
 }
 
-impl<P: Policy> Carrier<P> {
-    pub fn new(now: BootTime, members: usize, uninstalled: Vec<Option<P::Verdict>>) -> Self {
+impl Carrier {
+    pub fn new(now: BootTime, members: usize) -> Self {
         Self {
             round: None,
             next_round_at: now,
             resend_at: BootTime::NEVER,
             hurried_rounds: HURRIED_ROUNDS,
             offers: vec![None; members],
-            uninstalled,
         }
     }
 
@@ -133,26 +130,15 @@ impl<P: Policy> Totem<P> {
     /// Sends the token on every link, to each member that has not returned it.
     fn send_token(&mut self, now: BootTime, again: bool) {
         let timeout = self.timeout();
-        let Some(Carrier { round: Some(round), resend_at, uninstalled, .. }) = &mut self.carrier else { return };
+        let Some(Carrier { round: Some(round), resend_at, .. }) = &mut self.carrier else { return };
         round.resent = again;
-        let mut installs = Vec::new();
+        let owes = |at: usize| at != self.position && !round.returned.contains(at) && !self.promises.is_released(at);
         let mut missing = Vec::with_capacity(self.ring.members.len());
-        for (position, member) in self.ring.members.iter().enumerate() {
-            if position == self.position || round.returned.contains(position) || self.promises.is_released(position) {
-                continue;
-            }
-            match uninstalled.get(position) {
-                Some(Some(verdict)) => installs.push((member.id, verdict.clone())),
-                _ => missing.push(member.id),
-            }
-        }
-        *resend_at = if missing.is_empty() && installs.is_empty() { BootTime::NEVER } else { now + timeout / 29 };
+        missing.extend(self.ring.ids().enumerate().filter(|(position, _)| owes(*position)).map(|(_, id)| id));
+        *resend_at = if missing.is_empty() { BootTime::NEVER } else { now + timeout / 29 };
         let token = round.token.clone();
-        for (id, verdict) in installs {
-            self.note_probes(now, &[id]);
-            self.send(now, &[id], Route::AllLinks, Message::Install { verdict, token: token.clone() });
-        }
         self.note_probes(now, &missing);
+        missing.retain(|id| !self.pass_install_on(now, *id, Some(&token)));
         for link in 0..self.transport.links {
             let works = |position: &usize| {
                 let contact = self.transport.contacts.get(&self.ring.members[*position].id);
@@ -181,9 +167,7 @@ impl<P: Policy> Totem<P> {
         let (awaited, timeout) = (self.is_awaited(position), self.timeout());
         let Some(carrier) = &mut self.carrier else { return };
         let Some(round) = &mut carrier.round else { return };
-        if let Some(verdict) = carrier.uninstalled.get_mut(position) {
-            *verdict = None;
-        }
+
         if let Some(terms) = promise {
             round.promised.insert(position);
             carrier.offers[position] = Some(terms);

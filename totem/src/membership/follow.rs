@@ -94,7 +94,7 @@ impl<P: Policy> Totem<P> {
 
     pub(super) fn tend_following(&mut self, now: BootTime) {
         if self.carrier.is_none() && now >= self.following.takeover_at {
-            self.carrier = Some(Carrier::new(now, self.ring.members.len(), Vec::new()));
+            self.carrier = Some(Carrier::new(now, self.ring.members.len()));
             self.probing.wake(now);
         }
     }

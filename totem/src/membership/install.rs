@@ -2,13 +2,33 @@
 
 use std::sync::Arc;
 
+use super::wire::{Message, Standing, Token};
 use super::{Event, Totem};
+use crate::transport::Route;
 use crate::{BootTime, Departure, Member, NodeId, Policy, RingId};
 
 impl<P: Policy> Totem<P> {
-    pub(super) fn handle_install(&mut self, now: BootTime, from: NodeId, id: RingId, verdict: P::Verdict) {
-        let awaited = |commitment: &mut super::Commitment| commitment.ring.id == id && id.representative == from;
-        let Some(commitment) = self.commitment.take_if(awaited) else { return };
+    /// Sends the install to a member that last said it had only committed to this ring; false for any other.
+    pub(super) fn pass_install_on(&mut self, now: BootTime, to: NodeId, token: Option<&Token>) -> bool {
+        let standing = self.peers.get(&to).and_then(|peer| peer.standing.as_ref());
+        let awaits =
+            |standing: &&Standing<P::Card>| standing.ring != self.ring.id && standing.committed == self.ring.id.seq;
+        let (Some(standing), Some(verdict)) = (standing.filter(awaits), &self.verdict) else { return false };
+        if self.member_position(to).is_none() {
+            return false;
+        }
+        let install = Message::Install {
+            ring: self.ring.id,
+            verdict: P::abridge(verdict, &standing.card),
+            token: token.cloned(),
+        };
+        self.send(now, &[to], Route::AllLinks, install);
+        true
+    }
+
+    pub(super) fn handle_install(&mut self, now: BootTime, id: RingId, verdict: P::Verdict, policy: &P) {
+        let Some(commitment) = self.commitment.take_if(|commitment| commitment.ring.id == id) else { return };
+        let verdict = policy.complete(verdict);
         let Some(position) = commitment.ring.position(self.me.id) else { return };
         let (old, new) = (self.ring.clone(), Arc::new(commitment.ring));
         let (passes, timeout) = (P::passes(&verdict), self.timeout());
@@ -43,6 +63,7 @@ impl<P: Policy> Totem<P> {
         }
         (self.ring, self.position, self.ring_passes) = (new.clone(), position, passes);
         (self.resigned, self.wants_new_ring, self.carrier, self.invitation) = (false, false, None, None);
+        self.verdict = Some(verdict.clone());
         self.abandon_attempt(now, &[]);
         self.follow_new_ring(now);
         self.probing.begin_ring(now, timeout);

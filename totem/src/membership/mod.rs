@@ -83,6 +83,8 @@ pub struct Totem<P: Policy> {
 
     ring: Arc<Ring>,
     position: usize,
+    /// `None` in the ring that a node starts in.
+    verdict: Option<P::Verdict>,
     ring_passes: bool,
     promises: Promises,
     /// The promise that this node gives.
@@ -94,7 +96,7 @@ pub struct Totem<P: Policy> {
     wants_new_ring: bool,
 
     following: Following,
-    carrier: Option<Carrier<P>>,
+    carrier: Option<Carrier>,
     probing: Probing,
     candidacy: Candidacy,
     attempt: Option<Attempt<P::Card>>,
@@ -130,6 +132,7 @@ impl<P: Policy> Totem<P> {
             sequences: Sequences { committed: id.seq, wanted: id.seq, reserved, disk_sick: false },
             ring,
             position: 0,
+            verdict: None,
             ring_passes: false,
             promises,
             offer,
@@ -221,9 +224,9 @@ impl<P: Policy> Totem<P> {
             Message::Invite(invite) => self.handle_invite(now, from, invite, policy),
             Message::Commit { attempt, seq, leader } => self.handle_commit(now, from, attempt, seq, leader, policy),
             Message::Reply { attempt, stance, standing } => self.handle_reply(now, from, attempt, stance, standing),
-            Message::Install { verdict, token } => {
-                self.handle_install(now, from, token.ring, verdict);
-                self.handle_token(now, origin, token, policy);
+            Message::Install { ring, verdict, token } => {
+                self.handle_install(now, ring, verdict, policy);
+                token.into_iter().for_each(|token| self.handle_token(now, origin, token, policy));
             }
             Message::Cancel { attempt } => self.handle_cancel(from, attempt),
             Message::Goodbye => {
@@ -445,6 +448,9 @@ impl<P: Policy> Totem<P> {
     fn note_standing(&mut self, now: BootTime, id: NodeId, standing: Standing<P::Card>) {
         let Some(peer) = self.peers.get_mut(&id) else { return };
         let before = peer.standing.as_ref();
+        if before.is_some_and(|before| (standing.committed, standing.ring.seq) < (before.committed, before.ring.seq)) {
+            return;
+        }
         let newly_unsettled = standing.unsettled && before.is_none_or(|before| !before.unsettled);
         let may_pass_now = !self.ring_passes && before.is_some_and(|before| before.card != standing.card);
         if self.carrier.is_some() && (newly_unsettled || may_pass_now) && self.ring.contains(id) {

@@ -90,9 +90,8 @@ impl<C> Peer<C> {
 
     /// It committed to the ring just installed, which vouches for a newcomer until probes say otherwise.
     pub fn joined(&mut self, now: BootTime, newcomer: bool) {
-        self.trusted_at = now;
+        (self.trusted_at, self.shunned_until) = (now, BootTime(0));
         if newcomer {
-            self.shunned_until = BootTime(0);
             (self.good, self.answers, self.probed_at) = (true, u8::MAX, None);
         }
     }

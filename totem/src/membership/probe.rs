@@ -312,6 +312,7 @@ impl<P: Policy> Totem<P> {
         let position = self.member_position(origin.node);
         let its_ring = ping.standing.ring;
         self.note_standing(now, origin.node, ping.standing);
+        self.pass_install_on(now, origin.node, None);
         if ping.multicast && position.is_some() && its_ring == self.ring.id {
             return self.probing.multicast_heard_at = now;
         }

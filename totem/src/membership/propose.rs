@@ -259,15 +259,15 @@ impl<P: Policy> Totem<P> {
 
     fn finish_commit(&mut self, now: BootTime, policy: &mut P) {
         let Some(attempt) = &self.attempt else { return };
-        let Some(verdicts) = policy.judge(now, &attempt.ballots()) else { return };
+        let Some(verdict) = policy.judge(now, &attempt.ballots()) else { return };
         let ring = RingId { seq: attempt.seq, representative: self.me.id };
-        let own = attempt.ids().zip(&verdicts).find(|(id, _)| *id == self.me.id).map(|(_, verdict)| verdict.clone());
+        // Whatever else a member has said since, the install must fit the card that it committed with.
+        for (id, seat) in attempt.ids().zip(&attempt.seats) {
+            if let (Some(peer), Some((_, standing))) = (self.peers.get_mut(&id), &seat.reply) {
+                peer.standing = Some(standing.clone());
+            }
+        }
         self.attempt = None;
-        if let Some(own) = own {
-            self.handle_install(now, self.me.id, ring, own);
-        }
-        if self.ring.id == ring {
-            self.carrier = Some(super::Carrier::new(now, verdicts.len(), verdicts.into_iter().map(Some).collect()));
-        }
+        self.handle_install(now, ring, verdict, policy);
     }
 }

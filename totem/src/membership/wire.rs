@@ -139,10 +139,11 @@ pub enum Message<P: Policy> {
         stance: Stance,
         standing: Standing<P::Card>,
     },
-    /// With the ring's current token, which would be lost if it overtook the install.
+    /// From any member that has installed the ring. A carrier adds its token, which would be lost if it came first.
     Install {
+        ring: RingId,
         verdict: P::Verdict,
-        token: Token,
+        token: Option<Token>,
     },
     Cancel {
         attempt: u64,
