@@ -22,6 +22,7 @@ pub use signals::Signals;
 
 use crate::clock::{self, Alarm};
 use crate::dns::Resolver;
+use crate::groups::{self, Groups};
 use crate::link::{AttrChange, Change, Command, Link, Reload};
 use crate::net::{Inbox, Keeper, Sockets};
 use crate::priority::Priority;
@@ -40,6 +41,7 @@ pub struct Driver {
     pub narrator: Narrator,
     pub signals: Signals,
     pub sockets: Sockets,
+    pub groups: Groups,
     pub keeper: Keeper,
     pub resolver: Resolver,
     pub disk: mpsc::Sender<Write>,
@@ -60,6 +62,7 @@ struct Work {
 struct Ready {
     signals: bool,
     commands: bool,
+    members: bool,
     sockets: u64,
 }
 
@@ -75,20 +78,22 @@ impl Driver {
         }
         loop {
             let drained = self.emit(&mut work);
+            self.groups.deliver(clock::now(), self.node.order());
             if let Some(exit) = work.exit.filter(|_| drained) {
                 self.publisher.tell(Change::Exit(exit));
                 return Ok(exit);
             }
             priority.worked(woke, clock::now());
-            alarm.set(self.node.deadline())?;
-            let ready = self.wait(&alarm, if drained { PollTimeout::NONE } else { PollTimeout::ZERO })?;
+            alarm.set(self.node.deadline().min(self.groups.deadline()))?;
+            let idle = drained && !self.groups.has_work(self.node.order());
+            let ready = self.wait(&alarm, if idle { PollTimeout::NONE } else { PollTimeout::ZERO })?;
             woke = clock::now();
             self.absorb(&mut work, &ready, woke);
         }
     }
 
     fn wait(&self, alarm: &Alarm, timeout: PollTimeout) -> io::Result<Ready> {
-        let fixed = [alarm.as_fd(), self.signals.as_fd(), self.publisher.port.as_fd()];
+        let fixed = [alarm.as_fd(), self.signals.as_fd(), self.publisher.port.as_fd(), self.groups.as_fd()];
         let all = fixed.into_iter().chain(self.sockets.receivers().map(AsFd::as_fd));
         let mut sources: Vec<_> = all.map(|fd| PollFd::new(fd, PollFlags::POLLIN)).collect();
         while let Err(errno) = poll(&mut sources, timeout) {
@@ -98,7 +103,8 @@ impl Driver {
         }
         let has_input = |source: &PollFd| source.any().unwrap_or(true);
         let sockets = sources[fixed.len()..].iter().rev().fold(0, |bits, next| bits << 1 | u64::from(has_input(next)));
-        Ok(Ready { signals: has_input(&sources[1]), commands: has_input(&sources[2]), sockets })
+        let [signals, commands, members] = [1, 2, 3].map(|index| has_input(&sources[index]));
+        Ok(Ready { signals, commands, members, sockets })
     }
 
     /// Gives the node its inputs.
@@ -124,6 +130,10 @@ impl Driver {
             commands.drain(..).for_each(|command| self.obey(work, command));
             work.commands = commands;
         }
+        if ready.members {
+            self.groups.poll();
+        }
+        self.groups.read(self.node.order());
         if ready.signals {
             let pending = self.signals.take();
             if pending.stop {
@@ -158,6 +168,8 @@ impl Driver {
                 self.publish(work);
                 let _ = counted.send(());
             }
+            Command::Adopt(stream) => self.groups.adopt(stream),
+            Command::Groups(answer) => _ = answer.send(groups::list(self.node.order())),
             Command::Stop => {
                 self.narrator.stopping();
                 self.node.handle_stop(now);

@@ -6,6 +6,7 @@ pub mod ctl;
 mod demo;
 mod dns;
 mod driver;
+mod groups;
 pub mod import;
 pub mod link;
 mod listener;

@@ -3,12 +3,14 @@
 use std::io;
 use std::net::IpAddr;
 use std::os::fd::{AsFd, BorrowedFd};
+use std::os::unix::net::UnixStream;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use arc_swap::ArcSwap;
 use nix::sys::eventfd::{EfdFlags, EventFd};
 use quorum::{Address, Answer, Attr, Exit, Holders, Refusal, RefusalKind, Report, Request, Status};
+use quorumd_ipc::group::Listings;
 use tokio::sync::{mpsc, oneshot};
 use totem::{BootTime, Departure, NodeId};
 
@@ -27,6 +29,9 @@ pub enum Command {
     Outlasts(Vec<NodeId>, oneshot::Sender<bool>),
     /// Answered once the node counts them.
     Holders(Holders, oneshot::Sender<()>),
+    /// A client that may join groups, and speaks in frames from here on.
+    Adopt(UnixStream),
+    Groups(oneshot::Sender<Listings>),
     Stop,
     /// From the disk thread: whether the write under way is durable.
     Written(bool),
@@ -146,6 +151,10 @@ impl Link {
 
     pub async fn report(&self) -> Result<Report, Gone> {
         self.ask(Command::Report).await
+    }
+
+    pub async fn groups(&self) -> Result<Listings, Gone> {
+        self.ask(Command::Groups).await
     }
 
     pub async fn outlasts(&self, stopped: Vec<NodeId>) -> Result<bool, Gone> {

@@ -17,6 +17,7 @@ use tracing::{error, info, warn};
 use crate::config::{self, ConfigFile, Identity, Located};
 use crate::dns::Resolver;
 use crate::driver::{Driver, Narrator, Publisher, Signals};
+use crate::groups::Groups;
 use crate::net::Keeper;
 use crate::reload::{Loaded, Reloader};
 use crate::store::{self, Store};
@@ -194,7 +195,8 @@ fn serve(Parts { config, loaded, store, stored, signals }: Parts, listener: Unix
     })?;
     let (notifier, systemd_thread) = Notifier::spawn(link.clone())?;
     let (resolver, narrator) = (Resolver::spawn(link.clone())?, Narrator::new(notifier));
-    let exit = Driver { node, link, publisher, narrator, signals, sockets, keeper, resolver, disk }
+    let groups = Groups::new()?;
+    let exit = Driver { node, link, publisher, narrator, signals, sockets, groups, keeper, resolver, disk }
         .run()
         .context("the protocol loop failed")?;
     [server_thread, disk_thread, systemd_thread].into_iter().for_each(threads::Running::wait_briefly);

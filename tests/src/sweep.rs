@@ -101,10 +101,10 @@ impl Summary {
 
 impl fmt::Display for Summary {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Counts { time, faults, rings, record_changes, writes, packets, .. } = self.counts;
+        let Counts { time, faults, rings, record_changes, writes, messages, packets, .. } = self.counts;
         let (seeds, failed, hours) = (self.seeds, self.failed(), (time / SECOND) as f64 / 3600.0);
         write!(f, "{seeds} seeds, {failed} failed: {hours:.1} simulated hours, {faults} faults, {rings} rings, ")?;
-        write!(f, "{record_changes} record changes, {writes} writes, {packets} packets")?;
+        write!(f, "{record_changes} record changes, {writes} writes, {messages} messages, {packets} packets")?;
         for (kind, seeds) in &self.failures {
             let smallest: Vec<_> = seeds.keys().take(8).collect();
             let example = seeds.values().next().and_then(|text| text.lines().next()).unwrap_or_default();

@@ -14,6 +14,7 @@ use super::hub::{Subscription, Topic};
 use super::inbox::Inbox;
 use super::outbox::{Outbox, line};
 use super::{LARGE_READ, Refused, Server, attrs, changes, view};
+use crate::link::Command;
 
 /// The longest line of a user who may only read.
 const MAX_GUEST_LINE: usize = 16 << 10;
@@ -25,6 +26,8 @@ struct Connection<'a> {
     status_watch: Option<Subscription<'a>>,
     attr_watch: Option<Subscription<'a>>,
     page_sent: bool,
+    /// The protocol thread has taken the socket over.
+    handed_over: bool,
 }
 
 pub async fn serve(server: Rc<Server>, stream: UnixStream, peer: Peer) {
@@ -40,6 +43,7 @@ pub async fn serve(server: Rc<Server>, stream: UnixStream, peer: Peer) {
         status_watch: None,
         attr_watch: None,
         page_sent: false,
+        handed_over: false,
     };
     tokio::select! {
         biased;
@@ -51,7 +55,7 @@ pub async fn serve(server: Rc<Server>, stream: UnixStream, peer: Peer) {
 impl<'a> Connection<'a> {
     async fn run(&mut self) {
         let mut inbox = Inbox::default();
-        loop {
+        while !self.handed_over {
             self.outbox.has_room().await;
             let max_line = if self.may_change() { MAX_LINE } else { MAX_GUEST_LINE };
             let result = match inbox.next(&self.outbox.stream, max_line).await {
@@ -99,9 +103,11 @@ impl<'a> Connection<'a> {
         let Server { link, hub, config, .. } = self.server;
         let _turn = match request {
             Request::AttrGet { .. } => self.turn(1).await,
-            Request::Report | Request::OkToStop { .. } | Request::AttrList { .. } | Request::AttrWatch { .. } => {
-                self.turn(LARGE_READ).await
-            }
+            Request::Report
+            | Request::Groups
+            | Request::OkToStop { .. }
+            | Request::AttrList { .. }
+            | Request::AttrWatch { .. } => self.turn(LARGE_READ).await,
             _ => None,
         };
         match request {
@@ -116,7 +122,8 @@ impl<'a> Connection<'a> {
                 self.status_watch = Some(hub.subscribe(&self.outbox, Topic::Status));
             }
             Request::Page => self.send_page().await?,
-            Request::Group | Request::Groups => return Err(Refused::invalid("this daemon serves no groups")),
+            Request::Groups => self.answer(&link.groups().await?),
+            Request::Group => self.hand_over().await?,
             Request::Report => {
                 let mut report = link.report().await?;
                 let (current, now) = link.status();
@@ -168,6 +175,18 @@ impl<'a> Connection<'a> {
     async fn order(&self, order: Order) -> Result<(), Refused> {
         self.answer(&changes::done(self.changer()?.link.request(order).await)?);
         Ok(())
+    }
+
+    async fn hand_over(&mut self) -> Result<(), Refused> {
+        let link = &self.changer()?.link;
+        let stream = self.outbox.stream.as_fd().try_clone_to_owned();
+        let stream =
+            stream.map_err(|error| RefusalKind::Busy.because(format!("cannot serve another member: {error}")))?;
+        (self.status_watch, self.attr_watch, self.handed_over) = (None, None, true);
+        let (status, now) = link.status();
+        self.answer(&view::status(&status, now));
+        self.outbox.is_sent().await;
+        Ok(link.send(Command::Adopt(stream.into())).await?)
     }
 
     async fn send_page(&mut self) -> Result<(), Refused> {

@@ -135,7 +135,10 @@ impl Node {
 
     /// One datagram, which is opened in place.
     pub fn handle_packet(&mut self, now: BootTime, from: SocketAddr, packet: &mut [u8]) {
-        self.input(now, |node| node.totem.handle_packet(now, from, packet, &mut node.electorate));
+        self.totem.begin_input(now);
+        if self.totem.handle_packet(now, from, packet, &mut self.electorate) {
+            self.settle(now);
+        }
     }
 
     /// The write under way is durable, or has failed.
@@ -153,8 +156,13 @@ impl Node {
     }
 
     /// Refills `transmit`; false if there is nothing to send.
-    pub fn poll_transmit(&mut self, _now: BootTime, transmit: &mut Transmit) -> bool {
-        self.totem.poll_transmit(transmit)
+    pub fn poll_transmit(&mut self, now: BootTime, transmit: &mut Transmit) -> bool {
+        self.totem.poll_transmit(now, transmit)
+    }
+
+    /// Process groups. Their deliveries appear during `poll_transmit`.
+    pub fn order(&mut self) -> &mut totem::Order {
+        self.totem.order()
     }
 
     pub fn poll_write(&mut self) -> Option<Write> {
@@ -167,7 +175,7 @@ impl Node {
 
     /// When `handle_timeout` is due. It is never after the end of a running lease.
     pub fn deadline(&self) -> BootTime {
-        self.deadline
+        self.deadline.min(self.totem.delivery_deadline())
     }
 
     /// Lets every part act on what has changed, until none has more to do.

@@ -4,6 +4,7 @@ mod answers;
 mod attributes;
 mod figures;
 mod leader;
+mod ledger;
 mod linearizable;
 mod no_gap;
 mod past;
@@ -17,6 +18,7 @@ use std::fmt;
 use quorum::{Event, Request, RequestId};
 use totem::NodeId;
 
+pub use self::ledger::Ledger;
 pub use self::past::Past;
 pub use self::progress::settling_time;
 pub use self::rules::Rules;

@@ -40,6 +40,7 @@ impl Clients {
 impl Director<'_> {
     pub(super) fn serve_clients(&mut self) -> Verdict {
         self.collect_answers();
+        self.use_groups()?;
         if self.rng.percent(self.clients.holders) {
             let (id, of_leadership) = (self.any_host(), self.rng.bool());
             let takes = self.rng.weighted(&[(1, 0), (1, self.timeout / 4), (2, self.timeout * 10)]);

@@ -5,6 +5,7 @@
 mod clients;
 mod cluster;
 mod faults;
+mod messages;
 mod operations;
 
 use std::rc::Rc;
@@ -62,6 +63,8 @@ struct Director<'a> {
     founders: usize,
     timeout: Time,
     clients: Clients,
+    /// The chance that groups are used, whenever clients have a turn.
+    messages: u32,
     /// Files that were on some host once.
     old_files: Vec<Rc<File>>,
     /// The key of the last rotation, until it is in every file.
@@ -91,6 +94,7 @@ pub fn play_prepared(seed: u64, detail: Detail, prepare: impl FnOnce(&mut World)
     prepare(&mut world);
     conduct(world, |world| {
         let (traps, clients) = (rng.weighted(&[(1, 0), (2, 25), (2, 70)]), Clients::draw(&mut rng));
+        let messages = rng.weighted(&[(2, 0), (2, 25), (1, 70)]);
         let (founding, founders) = (Rc::new(file), layout.hosts - spares);
         Director {
             world,
@@ -101,6 +105,7 @@ pub fn play_prepared(seed: u64, detail: Detail, prepare: impl FnOnce(&mut World)
             founders,
             timeout,
             clients,
+            messages,
             old_files: Vec::new(),
             new_key: None,
         }
@@ -126,7 +131,8 @@ impl Director<'_> {
         self.repair_all()?;
         self.settle()?;
         self.read_back()?;
-        self.world.run_for((LENGTH * self.timeout).saturating_sub(self.world.now()).max(self.timeout))
+        self.world.run_for((LENGTH * self.timeout).saturating_sub(self.world.now()).max(self.timeout))?;
+        self.world.conclude_groups()
     }
 
     fn begin(&mut self) -> Verdict {
@@ -148,6 +154,7 @@ impl Director<'_> {
     }
 
     fn make_move(&mut self) -> Verdict {
+        self.use_groups()?;
         match self.rng.weighted(&self.moves) {
             Move::Fault(fault) => self.with_trap(|director| director.inflict(fault)),
             Move::Operation(operation) => self.with_trap(|director| director.operate(operation)),

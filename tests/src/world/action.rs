@@ -172,6 +172,7 @@ impl World {
         host.disk.interrupt(&mut self.rng);
         host.holders.iter_mut().for_each(|holder| holder.stop(self.cluster.now));
         self.checks.ended(&self.cluster, id);
+        self.ledger.ended(id);
     }
 
     pub(super) fn resolve_soon(&mut self, id: NodeId) {

@@ -159,6 +159,7 @@ impl World {
             return self.apply(Action::Pause(id));
         }
         self.start_write(id)?;
+        self.take_deliveries(id)?;
         while let Some(event) = self.daemon(id).node.poll_event() {
             self.tell(id, &event)?;
             if let Event::Exit(_) = event {

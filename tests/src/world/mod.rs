@@ -5,6 +5,7 @@ mod agenda;
 mod clock;
 mod disk;
 mod driver;
+mod groups;
 mod host;
 mod network;
 
@@ -26,7 +27,7 @@ use self::agenda::{Agenda, Due};
 use self::clock::Clock;
 use self::disk::Disk;
 use self::host::Input;
-use crate::check::{Checks, Verdict};
+use crate::check::{Checks, Ledger, Verdict};
 use crate::setup::{File, Layout};
 use crate::timeline::{Detail, Timeline};
 use crate::{MILLISECOND, PerNode, Time, nanos};
@@ -51,6 +52,8 @@ pub struct Counts {
     pub record_changes: u64,
     /// Acknowledged writes of attributes.
     pub writes: u64,
+    /// Deliveries of group messages.
+    pub messages: u64,
     pub packets: u64,
     pub bytes: u64,
 }
@@ -62,6 +65,7 @@ impl AddAssign for Counts {
         self.rings += other.rings;
         self.record_changes += other.record_changes;
         self.writes += other.writes;
+        self.messages += other.messages;
         self.packets += other.packets;
         self.bytes += other.bytes;
     }
@@ -78,6 +82,7 @@ pub trait Meddler {
 pub struct World {
     pub cluster: Cluster,
     pub checks: Checks,
+    pub ledger: Ledger,
     pub timeline: Timeline,
     pub counts: Counts,
     /// The answers that nobody has collected yet.
@@ -114,6 +119,7 @@ impl World {
         agenda.add(0, Due::Inspection);
         Self {
             checks: Checks::new(&cluster),
+            ledger: Ledger::default(),
             cluster,
             timeline: Timeline::new(detail),
             counts: Counts::default(),

@@ -65,7 +65,12 @@ impl<P: Policy> Totem<P> {
 
     pub fn links(&self, id: NodeId) -> Vec<LinkReport> {
         let paths = self.transport.contacts.get(&id).into_iter().flat_map(|contact| &contact.paths);
-        paths.zip(0..).map(|(path, link)| path.report(link)).collect()
+        let mut links: Vec<_> = paths.zip(0..).map(|(path, link)| path.report(link)).collect();
+        if let Some((link, size)) = links.iter_mut().find(|link| link.up == Some(true)).zip(self.order.packet_size(id))
+        {
+            link.packet_size = size;
+        }
+        links
     }
 
     pub fn sighting(&self, now: BootTime, id: NodeId) -> Sighting {

@@ -68,6 +68,7 @@ impl<P: Policy> Totem<P> {
         self.follow_new_ring(now);
         self.probing.begin_ring(now, timeout);
         self.candidacy.begin_ring();
+        self.order.install(now, new.clone());
         self.transport.counters.rings += 1;
         let joined = joined.into_iter().map(|member| member.id).collect();
         self.events.push_back(Event::Installed { ring: new, verdict, joined, left });

@@ -6,6 +6,7 @@
 
 mod carry;
 mod commit;
+mod deliver;
 mod follow;
 mod inspect;
 mod install;
@@ -32,8 +33,8 @@ use wire::{Message, Standing};
 use crate::promise::Promises;
 use crate::transport::{Channel, Opened, Origin, Route, Transport, Welcome};
 use crate::{
-    BootTime, Departure, Incarnation, Key, Member, NodeId, Policy, Rejected, Rejection, Ring, RingId, RingSeq, Terms,
-    Transmit,
+    BootTime, Departure, Incarnation, Key, Member, NodeId, Order, Policy, Rejected, Rejection, Ring, RingId, RingSeq,
+    Terms, Train, Transmit,
 };
 
 /// No peer can make this node's timers run faster than this.
@@ -103,6 +104,10 @@ pub struct Totem<P: Policy> {
     invitation: Option<Invitation>,
     commitment: Option<Commitment>,
 
+    order: Order,
+    /// With the receivers that it has yet to be sealed for.
+    train: Train,
+
     /// Numbers token rounds and attempts. It starts at random, so nothing meant for an earlier run fits.
     serial: u64,
     /// A proposer takes part in its own ring through the same messages as the others.
@@ -127,6 +132,8 @@ impl<P: Policy> Totem<P> {
         Self {
             me,
             serial: u64::from(transport.rng.u32(..)),
+            order: Order::new(now, me.id, ring.clone(), transport.timeout),
+            train: Train::default(),
             transport,
             peers: BTreeMap::new(),
             sequences: Sequences { committed: id.seq, wanted: id.seq, reserved, disk_sick: false },
@@ -178,9 +185,10 @@ impl<P: Policy> Totem<P> {
         }
     }
 
-    pub fn handle_packet(&mut self, now: BootTime, from: SocketAddr, packet: &mut [u8], policy: &mut P) {
+    /// Returns whether it may have concerned more than ordered delivery.
+    pub fn handle_packet(&mut self, now: BootTime, from: SocketAddr, packet: &mut [u8], policy: &mut P) -> bool {
         if self.stopped {
-            return;
+            return false;
         }
         // In a large ring, few but the carrier answer a stranger's call to all.
         let unaddressed = self.carrier.is_some() || self.transport.rng.usize(..self.ring.members.len()) < 12;
@@ -190,7 +198,11 @@ impl<P: Policy> Totem<P> {
             Some(position.is_some_and(|position| now < self.promises.given_until(position)))
         };
         match self.transport.open(now, from, packet, Welcome { unaddressed, promised }) {
-            Opened::Nothing | Opened::Payload(_, Channel::Handshake | Channel::Order, _) => {}
+            Opened::Nothing | Opened::Payload(_, Channel::Handshake, _) => {}
+            Opened::Payload(origin, Channel::Order, payload) => {
+                self.order.handle_packet(now, origin.node, payload);
+                return false;
+            }
             Opened::Greeted(id, incarnation) => {
                 self.meet(id, incarnation);
                 self.greet(now, id, policy);
@@ -202,6 +214,7 @@ impl<P: Policy> Totem<P> {
                 }
             }
         }
+        true
     }
 
     fn decode(&mut self, now: BootTime, from: SocketAddr, origin: Origin, payload: &[u8], policy: &mut P) {
@@ -274,8 +287,8 @@ impl<P: Policy> Totem<P> {
         self.deadline
     }
 
-    pub fn poll_transmit(&mut self, transmit: &mut Transmit) -> bool {
-        self.transport.poll_transmit(transmit)
+    pub fn poll_transmit(&mut self, now: BootTime, transmit: &mut Transmit) -> bool {
+        self.transport.poll_transmit(transmit) || self.poll_train(now, transmit)
     }
 
     pub fn poll_event(&mut self) -> Option<Event<P>> {

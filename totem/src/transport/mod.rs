@@ -4,6 +4,7 @@ mod chunks;
 mod path;
 pub mod seal;
 mod session;
+mod train;
 mod window;
 
 use std::collections::{BTreeMap, VecDeque};

@@ -1,0 +1,5 @@
+//! Ordered delivery, in simulated time.
+
+mod flow;
+mod recovery;
+mod rig;

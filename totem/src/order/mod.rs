@@ -1,0 +1,272 @@
+//! Ordered delivery and process groups.
+//!
+//! Each member sends a byte stream to the representative, which weaves them into one log and sends that to all. Both
+//! are addressed by byte, so packing, chunking, repair and a change of packet size are all one mechanism, and a batch
+//! of messages travels as shared slices that nothing here looks into.
+
+mod epoch;
+mod groups;
+mod inbound;
+mod log;
+mod outbound;
+mod pace;
+mod record;
+mod recovery;
+mod rope;
+mod sequencer;
+mod size;
+mod star;
+mod wire;
+
+use std::collections::BTreeMap;
+use std::mem;
+use std::sync::Arc;
+use std::time::Duration;
+
+use bytes::Bytes;
+use epoch::Epoch;
+pub use groups::{ClientId, Delivery, GroupEvent, Process, Reason};
+use groups::{Groups, Seat};
+use log::Entry;
+use record::{Hello, Note, Record};
+use recovery::{Past, Recovery};
+pub use wire::Train;
+
+use crate::{BootTime, NodeId, Ring};
+
+/// The most of the log that may be missing on any member.
+const LOG_LIMIT: u64 = 8 << 20;
+/// How long an acknowledgement that nobody waits for is put off.
+const ACK_DELAY: Duration = Duration::from_millis(2);
+/// How many joins and the like may wait out a ring change before new clients must.
+const MAX_WAITING: usize = 4096;
+
+/// What a local client does. It joins first, and leaves last.
+#[derive(Clone, Debug)]
+pub enum Action {
+    Join {
+        group: Bytes,
+        pid: u32,
+    },
+    /// Whole messages, delivered as one.
+    Send(Bytes),
+    /// Whether it is so far behind with reading that its group's senders should wait.
+    Full(bool),
+    Leave(Reason),
+}
+
+enum Phase {
+    AwaitingPlan,
+    Recovering(Box<Recovery>),
+    Entered,
+}
+
+/// Work is done in `poll_transmit`: call it until it gives nothing after any input and at `deadline`, then take the
+/// deliveries.
+pub struct Order {
+    me: NodeId,
+    epoch: Epoch,
+    phase: Phase,
+    /// The last ring entered, while a later one is being recovered, if this node had any part in a group there.
+    past: Option<Past>,
+    /// A ring after `past` that others may have entered.
+    ready: Option<(Past, Box<Recovery>)>,
+    groups: Groups,
+    /// This node's clients, as they will be once all of its stream is delivered.
+    seats: BTreeMap<ClientId, Seat>,
+    /// Whether it has had any client in the last ring entered.
+    involved: bool,
+    /// Actions that wait for a ring to be entered.
+    waiting: Vec<(ClientId, Action)>,
+    stuck: Vec<NodeId>,
+    touched: bool,
+    wake: BootTime,
+}
+
+impl Order {
+    pub fn new(now: BootTime, me: NodeId, ring: Arc<Ring>, timeout: Duration) -> Self {
+        let mut epoch = Epoch::new(now, me, ring.clone(), timeout, Vec::new());
+        epoch.greet(Hello::default());
+        Self {
+            me,
+            epoch,
+            phase: Phase::AwaitingPlan,
+            past: None,
+            ready: None,
+            groups: Groups::new(me, ring),
+            seats: BTreeMap::new(),
+            involved: false,
+            waiting: Vec::new(),
+            stuck: Vec::new(),
+            touched: true,
+            wake: BootTime::NEVER,
+        }
+    }
+
+    pub fn node(&self) -> NodeId {
+        self.me
+    }
+
+    /// A witness's clients would see none but each other.
+    pub fn is_witness(&self) -> bool {
+        self.epoch.ring.member(self.me).is_some_and(|me| me.witness)
+    }
+
+    pub fn timeout(&self) -> Duration {
+        self.epoch.star.limits.timeout
+    }
+
+    pub fn set_timeout(&mut self, timeout: Duration) {
+        self.epoch.star.limits.timeout = timeout;
+    }
+
+    pub fn install(&mut self, now: BootTime, ring: Arc<Ring>) {
+        // All that was acknowledged must count as held.
+        self.read_log(now);
+        let links = mem::take(&mut self.epoch.star.links);
+        let next = Epoch::new(now, self.me, ring, self.epoch.star.limits.timeout, links);
+        let ended = mem::replace(&mut self.epoch, next).into_past();
+        match mem::replace(&mut self.phase, Phase::AwaitingPlan) {
+            Phase::Entered => self.past = self.involved.then_some(ended),
+            Phase::Recovering(recovery) if recovery.is_ready() => self.ready = Some((ended, recovery)),
+            Phase::Recovering(_) | Phase::AwaitingPlan => {}
+        }
+        let ready = self.ready.as_ref().map(|(past, _)| past.holding());
+        self.epoch.greet(Hello { entered: self.past.as_ref().map(Past::holding), ready });
+        self.stuck.clear();
+        self.touched = true;
+    }
+
+    pub fn handle_packet(&mut self, now: BootTime, from: NodeId, packet: &[u8]) {
+        self.epoch.handle_packet(now, from, packet);
+        self.touched = true;
+    }
+
+    pub fn poll_transmit(&mut self, now: BootTime, train: &mut Train) -> bool {
+        if !self.touched && now < self.wake {
+            return false;
+        }
+        if now > mem::replace(&mut self.wake, BootTime::NEVER) + self.epoch.star.limits.timeout / 8 {
+            // This node was stalled, and the others' answers may be waiting unread.
+            self.epoch.excuse_all(now);
+        }
+        self.touched = true;
+        if self.epoch.poll_transmit(now, train) {
+            return true;
+        }
+        loop {
+            self.read_log(now);
+            let admitted = self.epoch.admit(now);
+            if self.epoch.poll_transmit(now, train) {
+                return true;
+            }
+            if !admitted {
+                break;
+            }
+        }
+        self.epoch.find_stuck(now, &mut self.stuck);
+        (self.touched, self.wake) = (false, self.epoch.deadline(now));
+        false
+    }
+
+    /// When `poll_transmit` next has work.
+    pub fn deadline(&self) -> BootTime {
+        if self.touched { BootTime(0) } else { self.wake }
+    }
+
+    /// A member that has held delivery up for a whole timeout.
+    pub fn poll_stuck(&mut self) -> Option<NodeId> {
+        self.stuck.pop()
+    }
+
+    /// The largest datagram that is known to reach this node, if messages travel there.
+    pub fn packet_size(&self, node: NodeId) -> Option<usize> {
+        self.epoch.star.position(node).map(|position| self.epoch.star.links[position].outbound.way.size.get())
+    }
+
+    /// Whether a new client may join now.
+    pub fn has_room(&self) -> bool {
+        self.epoch.own.len() < self.epoch.backlog_limit() && self.waiting.len() < MAX_WAITING
+    }
+
+    /// Whether this client may send a batch, of any size, now.
+    pub fn may_send(&self, client: ClientId) -> bool {
+        matches!(self.phase, Phase::Entered)
+            && self.has_room()
+            && self.seats.get(&client).is_some_and(|seat| !self.groups.is_held(&seat.group))
+    }
+
+    /// Memory stays bounded as long as the caller heeds `has_room` and `may_send`.
+    pub fn submit(&mut self, client: ClientId, action: Action) {
+        self.touched = true;
+        if !matches!(self.phase, Phase::Entered) {
+            return self.waiting.push((client, action));
+        }
+        self.involved = true;
+        let record = match action {
+            Action::Send(batch) => Record::Batch(client, vec![batch]),
+            Action::Join { group, pid } => {
+                let seat = self.seats.entry(client).or_insert(Seat { group, pid, full: false });
+                Record::Note(Note::Join(client, seat.clone()))
+            }
+            Action::Full(full) => {
+                self.seats.entry(client).and_modify(|seat| seat.full = full);
+                Record::Note(Note::Full(client, full))
+            }
+            Action::Leave(reason) => {
+                self.seats.remove(&client);
+                Record::Note(Note::Leave(client, reason))
+            }
+        };
+        record.write(&mut self.epoch.own);
+    }
+
+    pub fn poll_delivery(&mut self) -> Option<Delivery> {
+        self.groups.deliveries.pop_front()
+    }
+
+    /// Every group with its members, both sorted.
+    pub fn groups(&self) -> Vec<(Bytes, Vec<Process>)> {
+        self.groups.list()
+    }
+
+    fn read_log(&mut self, now: BootTime) {
+        self.epoch.gather();
+        while let Some(entry) = self.epoch.log.next_entry() {
+            match (entry, &mut self.phase) {
+                (Entry::Record(sender, record), Phase::Entered) => self.groups.apply(sender, record),
+                (Entry::Record(sender, record), Phase::Recovering(recovery)) => {
+                    recovery.handle(sender, record, &mut self.epoch.own);
+                }
+                (Entry::Plan(hellos), Phase::AwaitingPlan) => self.begin_recovery(&hellos),
+                (Entry::Record(..), Phase::AwaitingPlan) | (Entry::Plan(_), Phase::Recovering(_) | Phase::Entered) => {}
+            }
+            if matches!(&self.phase, Phase::Recovering(recovery) if recovery.is_done()) {
+                self.enter();
+            }
+        }
+        self.epoch.tidy(now);
+    }
+
+    fn begin_recovery(&mut self, hellos: &[(NodeId, Hello)]) {
+        let recovery = Recovery::new(self.me, hellos);
+        if let Some((missed, its_recovery)) = self.ready.take_if(|(ready, _)| recovery.origin() == Some(ready.era)) {
+            its_recovery.finish(self.past.take(), &missed.ring, &mut self.groups);
+            self.past = Some(missed);
+        }
+        if let Some(past) = &self.past {
+            recovery.write_share(past, self.seats.clone().into_iter().collect(), &mut self.epoch.own);
+        }
+        self.phase = Phase::Recovering(Box::new(recovery));
+    }
+
+    fn enter(&mut self) {
+        if let Phase::Recovering(recovery) = mem::replace(&mut self.phase, Phase::Entered) {
+            recovery.finish(self.past.take(), &self.epoch.ring, &mut self.groups);
+        }
+        (self.ready, self.involved) = (None, !self.seats.is_empty());
+        for (client, action) in mem::take(&mut self.waiting) {
+            self.submit(client, action);
+        }
+    }
+}

@@ -1,0 +1,192 @@
+//! The sending end of a reliable stream: what is in flight, what was lost, and when to ask.
+//!
+//! Nothing is sent again on a mere timeout. A silent receiver is polled, and its answer says what it lacks, so a dead
+//! or busy one costs only small packets.
+
+use std::collections::VecDeque;
+use std::ops::Range;
+use std::time::Duration;
+
+use super::pace::{Limits, Pace};
+use super::size::PacketSize;
+use super::wire::{Ack, OVERHEAD};
+use crate::BootTime;
+
+/// The kernel's limits for one segmented send.
+const MAX_TRAIN_BYTES: usize = 65_000;
+const MAX_TRAIN_PACKETS: usize = 64;
+
+/// What is known of the way to a peer. It outlives rings.
+#[derive(Default)]
+pub struct Way {
+    pub pace: Pace,
+    pub size: PacketSize,
+}
+
+/// One train on its way.
+struct Flight {
+    range: Range<u64>,
+    stamp: BootTime,
+    /// Of its largest datagram.
+    size: usize,
+}
+
+#[derive(Default)]
+pub struct Outbound {
+    pub way: Way,
+    sent: u64,
+    acked: u64,
+    flights: VecDeque<Flight>,
+    in_flight: u64,
+    lost: VecDeque<Range<u64>>,
+    /// Bytes sent since the last request for a prompt acknowledgement.
+    unasked: u64,
+    echo: BootTime,
+    /// The last acknowledgement or poll.
+    exchanged_at: BootTime,
+    unanswered_polls: u32,
+    progress_at: BootTime,
+}
+
+impl Outbound {
+    pub fn new(way: Way) -> Self {
+        Self { way, ..Self::default() }
+    }
+
+    pub fn sent(&self) -> u64 {
+        self.sent
+    }
+
+    pub fn acked(&self) -> u64 {
+        self.acked
+    }
+
+    pub fn is_silent(&self) -> bool {
+        self.unanswered_polls >= 2
+    }
+
+    /// Since when the receiver has been owing bytes without getting any.
+    pub fn idle_since(&self) -> Option<BootTime> {
+        (self.acked < self.sent).then_some(self.progress_at)
+    }
+
+    pub fn excuse(&mut self, now: BootTime) {
+        self.progress_at = now;
+    }
+
+    /// The receiver has shown, by any means, that it has all before `offset`.
+    pub fn confirm(&mut self, now: BootTime, offset: u64) {
+        if offset.min(self.sent) > self.acked {
+            (self.acked, self.progress_at) = (offset.min(self.sent), now);
+            self.lost.retain_mut(|range| {
+                range.start = range.start.max(offset);
+                range.start < range.end
+            });
+        }
+    }
+
+    /// The first range to be sent again.
+    pub fn lost(&self) -> Option<Range<u64>> {
+        self.lost.front().cloned()
+    }
+
+    /// How many stream bytes the next train may carry, in datagrams of `size`.
+    pub fn quota(&self, now: BootTime, size: usize) -> u64 {
+        let most = MAX_TRAIN_PACKETS.min(MAX_TRAIN_BYTES / size);
+        let packets =
+            self.way.pace.burst(now, self.in_flight).map_or(0, |bytes| (bytes as usize / size).clamp(1, most));
+        (packets * (size - OVERHEAD)) as u64
+    }
+
+    /// Notes a train, and tells whether the receiver should answer it at once.
+    pub fn depart(&mut self, stamp: BootTime, range: Range<u64>, size: usize, limits: Limits) -> bool {
+        let (len, again) = (range.end - range.start, range.start < self.sent);
+        if self.acked == self.sent {
+            self.progress_at = stamp;
+        }
+        if again && let Some(front) = self.lost.front_mut() {
+            front.start = range.end;
+            if front.is_empty() {
+                self.lost.pop_front();
+            }
+        }
+        self.sent = self.sent.max(range.end);
+        self.in_flight += len;
+        self.way.pace.sent(stamp, len, self.in_flight, limits);
+        self.way.size.sent(len);
+        self.flights.push_back(Flight { range, stamp, size: size.min(len as usize + OVERHEAD) });
+        self.unasked += len;
+        let urgent = again || self.unasked >= self.way.pace.window() / 5;
+        if urgent {
+            self.unasked = 0;
+        }
+        urgent
+    }
+
+    pub fn handle_ack(&mut self, now: BootTime, ack: &Ack, limits: Limits) {
+        self.confirm(now, ack.whole);
+        if ack.echo < self.echo {
+            return;
+        }
+        (self.exchanged_at, self.unanswered_polls) = (now, 0);
+        if ack.echo > self.echo {
+            self.echo = ack.echo;
+            self.way.pace.round_trip(now, ack.echo, (now - ack.echo).saturating_sub(ack.held), limits);
+        }
+        while let Some(flight) = self.flights.front() {
+            let holes = holes(flight.range.start.max(self.acked)..flight.range.end, &ack.ranges);
+            // Unless a train that left clearly later has arrived, the rest of this one may still be on its way.
+            if !holes.is_empty() && flight.stamp + self.way.pace.reordering() >= ack.echo {
+                break;
+            }
+            let len = flight.range.end - flight.range.start;
+            let missing: u64 = holes.iter().map(|hole| hole.end - hole.start).sum();
+            self.way.pace.settled(now, len - missing, missing);
+            self.way.size.settled(flight.size, len - missing);
+            self.in_flight -= len;
+            if missing < len {
+                self.progress_at = now;
+            }
+            // The lowest hole holds up all that follows, so it is filled first.
+            for hole in holes {
+                self.lost.insert(self.lost.partition_point(|lost| lost.start < hole.start), hole);
+            }
+            self.flights.pop_front();
+        }
+    }
+
+    fn poll_at(&self, timeout: Duration) -> Option<BootTime> {
+        let patience = self.way.pace.patience();
+        let backed_off = patience.saturating_mul(1 << self.unanswered_polls.min(16));
+        Some(
+            self.flights.front()?.stamp.max(self.exchanged_at)
+                + backed_off.min(patience.clamp(timeout / 16, timeout / 4)),
+        )
+    }
+
+    /// Whether a poll is due, which then counts as sent.
+    pub fn take_poll(&mut self, now: BootTime, timeout: Duration) -> bool {
+        let due = self.poll_at(timeout).is_some_and(|at| at <= now);
+        if due {
+            (self.exchanged_at, self.unanswered_polls) = (now, self.unanswered_polls.saturating_add(1));
+        }
+        due
+    }
+
+    pub fn deadline(&self, now: BootTime, timeout: Duration) -> BootTime {
+        self.poll_at(timeout).into_iter().chain(self.way.pace.paused_until(now)).min().unwrap_or(BootTime::NEVER)
+    }
+}
+
+/// The parts of `range` that the sorted `arrived` leave out.
+fn holes(mut range: Range<u64>, arrived: &[Range<u64>]) -> Vec<Range<u64>> {
+    let mut holes = Vec::new();
+    for part in arrived.iter().take_while(|part| part.start < range.end) {
+        if part.start > range.start {
+            holes.push(range.start..part.start);
+        }
+        range.start = range.start.max(part.start).max(part.end);
+    }
+    holes.extend((range.start < range.end).then_some(range));
+    holes
+}

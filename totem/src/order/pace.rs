@@ -1,0 +1,216 @@
+//! How fast to send to one peer.
+//!
+//! A window keeps the queue on a slow link short, so that tokens pass it quickly: it follows the round-trip time. A
+//! rate limit steps in only where a path drops heavily instead of queueing. Light loss slows nothing.
+
+use std::time::Duration;
+
+use super::ACK_DELAY;
+use crate::BootTime;
+
+/// One packet fills it.
+const MIN_WINDOW: u64 = 1000;
+const MAX_WINDOW: u64 = 4 << 20;
+/// In bytes a second: the speed that a long path's window may grow to fill.
+const LONG_PATH_RATE: f64 = 200e6;
+/// What was learnt about a path's speed is forgotten after this long without use.
+const MEMORY: Duration = Duration::from_secs(1);
+
+/// What the ring's size and timeout allow each of its paths.
+#[derive(Clone, Copy)]
+pub struct Limits {
+    pub timeout: Duration,
+    pub members: u64,
+}
+
+impl Limits {
+    fn queue_target(self) -> Duration {
+        (self.timeout / 16).clamp(Duration::from_millis(4), Duration::from_millis(25))
+    }
+
+    /// All paths share the representative's link and its socket buffers.
+    fn first_window(self) -> u64 {
+        ((32 << 10) / self.members).max(MIN_WINDOW)
+    }
+
+    fn largest_window(self, round_trip: Duration) -> u64 {
+        let share = ((2 << 20) / self.members).clamp(16 << 10, 512 << 10);
+        (share + (round_trip.as_secs_f64() * LONG_PATH_RATE) as u64).min(MAX_WINDOW)
+    }
+}
+
+pub struct Pace {
+    smoothed: Duration,
+    variation: Duration,
+    /// The round trip with empty queues.
+    base: Option<Duration>,
+    window: u64,
+    round: Round,
+    /// The last time at which the window was above its floor, or the queue short.
+    healthy_at: BootTime,
+    sent_at: BootTime,
+    tally: Tally,
+    throttle: Option<Throttle>,
+}
+
+/// It ends when a train that left after its beginning is acknowledged.
+#[derive(Default)]
+struct Round {
+    began: BootTime,
+    fastest: Option<Duration>,
+    window_filled: bool,
+}
+
+/// The fate of the last few dozen trains.
+#[derive(Default)]
+struct Tally {
+    began: BootTime,
+    trains: u32,
+    damaged: u32,
+    arrived: u64,
+    lost: u64,
+    /// Whether there was more to send than was allowed.
+    pressed: bool,
+}
+
+struct Throttle {
+    bytes_per_second: f64,
+    /// When all that was sent is paid for.
+    free_at: BootTime,
+    cut_at: BootTime,
+    raised_at: BootTime,
+    trains_since_raise: u32,
+}
+
+impl Throttle {
+    const FLOOR: f64 = 64e3;
+    const CEILING: f64 = 2e9;
+    /// Both the longest train and the most credit that a late timer earns.
+    const GRAIN: Duration = Duration::from_millis(1);
+}
+
+impl Default for Pace {
+    fn default() -> Self {
+        Self {
+            smoothed: Duration::from_millis(4),
+            variation: Duration::from_millis(1),
+            base: None,
+            window: MIN_WINDOW,
+            round: Round::default(),
+            healthy_at: BootTime::default(),
+            sent_at: BootTime::default(),
+            tally: Tally::default(),
+            throttle: None,
+        }
+    }
+}
+
+impl Pace {
+    pub fn window(&self) -> u64 {
+        self.window
+    }
+
+    /// How long an acknowledgement may take.
+    pub fn patience(&self) -> Duration {
+        self.smoothed + self.variation * 4 + ACK_DELAY + Duration::from_micros(250)
+    }
+
+    /// How far one train may overtake another.
+    pub fn reordering(&self) -> Duration {
+        self.base.unwrap_or_default() / 4
+    }
+
+    pub fn paused_until(&self, now: BootTime) -> Option<BootTime> {
+        self.throttle.as_ref().map(|throttle| throttle.free_at).filter(|at| *at > now)
+    }
+
+    /// About how many bytes may leave now, if any.
+    pub fn burst(&self, now: BootTime, in_flight: u64) -> Option<u64> {
+        let rate = self.throttle.as_ref().map_or(Throttle::CEILING, |throttle| throttle.bytes_per_second);
+        let open = in_flight < self.window && self.paused_until(now).is_none();
+        open.then(|| (self.window / 4).min((rate * Throttle::GRAIN.as_secs_f64()) as u64))
+    }
+
+    pub fn sent(&mut self, now: BootTime, bytes: u64, in_flight: u64, limits: Limits) {
+        if in_flight == bytes && (self.base.is_none() || now > self.sent_at + MEMORY) {
+            (self.window, self.throttle, self.healthy_at) = (limits.first_window(), None, now);
+            self.tally = Tally { began: now, ..Tally::default() };
+        }
+        self.sent_at = now;
+        if let Some(throttle) = &mut self.throttle {
+            let cost = Duration::from_secs_f64(bytes as f64 / throttle.bytes_per_second);
+            throttle.free_at = throttle.free_at.max(now - Throttle::GRAIN) + cost;
+        }
+        self.round.window_filled |= in_flight >= self.window;
+        self.tally.pressed |= self.burst(now, in_flight).is_none();
+    }
+
+    pub fn round_trip(&mut self, now: BootTime, sent_at: BootTime, sample: Duration, limits: Limits) {
+        if self.base.is_none() {
+            (self.smoothed, self.variation) = (sample, sample / 2);
+        }
+        self.variation = (self.variation * 3 + self.smoothed.abs_diff(sample)) / 4;
+        self.smoothed = (self.smoothed * 7 + sample) / 8;
+        let base = *self.base.insert(self.base.map_or(sample, |base| base.min(sample)));
+        let fastest = *self.round.fastest.insert(self.round.fastest.map_or(sample, |fastest| fastest.min(sample)));
+        if sent_at < self.round.began {
+            return;
+        }
+        let (queue, target) = (fastest.saturating_sub(base), limits.queue_target());
+        if queue > target {
+            self.window = (self.window as f64 * (base + target).div_duration_f64(fastest).clamp(0.5, 0.95)) as u64;
+        } else if self.round.window_filled {
+            self.window += if queue < target / 4 { self.window / 2 } else { self.window / 32 + MIN_WINDOW / 2 };
+        }
+        self.window = self.window.clamp(MIN_WINDOW, limits.largest_window(base));
+        if queue <= target || self.window > MIN_WINDOW {
+            self.healthy_at = now;
+        } else if now > self.healthy_at + MEMORY {
+            // A delay that stays when next to nothing is sent is not of our making: the path has grown longer.
+            (self.base, self.healthy_at) = (Some(fastest.min(limits.timeout / 8).max(base)), now);
+        }
+        self.round = Round { began: now, ..Round::default() };
+    }
+
+    /// The fate of one train, in bytes.
+    pub fn settled(&mut self, now: BootTime, arrived: u64, lost: u64) {
+        let tally = &mut self.tally;
+        tally.trains += 1;
+        tally.damaged += u32::from(lost > 0);
+        tally.arrived += arrived;
+        tally.lost += lost;
+        let heavy = tally.damaged >= 6 && tally.lost * 8 > tally.arrived;
+        if heavy && tally.pressed {
+            self.cut(now);
+        } else if lost == 0 {
+            self.raise(now);
+        }
+        if heavy || self.tally.trains >= 48 {
+            self.tally = Tally { began: now, ..Tally::default() };
+        }
+    }
+
+    fn cut(&mut self, now: BootTime) {
+        let before = match &self.throttle {
+            // The losses of one round trip have one cause.
+            Some(throttle) if now < throttle.cut_at + self.smoothed => return,
+            Some(throttle) => throttle.bytes_per_second,
+            None => self.window as f64 / self.smoothed.as_secs_f64().max(1e-4),
+        };
+        let passed = self.tally.arrived as f64 / (now - self.tally.began).as_secs_f64().max(1e-4);
+        let bytes_per_second = (passed.min(before) * 0.95).max(before / 4.0).max(Throttle::FLOOR);
+        self.throttle =
+            Some(Throttle { bytes_per_second, free_at: now, cut_at: now, raised_at: now, trains_since_raise: 0 });
+    }
+
+    fn raise(&mut self, now: BootTime) {
+        let Some(throttle) = &mut self.throttle else { return };
+        throttle.trains_since_raise += 1;
+        if throttle.trains_since_raise >= 4 && now >= throttle.raised_at + self.smoothed.max(Throttle::GRAIN * 10) {
+            let calm = now > throttle.cut_at + MEMORY / 2;
+            throttle.bytes_per_second *= if calm { 1.125 } else { 1.03 };
+            (throttle.raised_at, throttle.trains_since_raise) = (now, 0);
+        }
+        self.throttle.take_if(|throttle| throttle.bytes_per_second > Throttle::CEILING);
+    }
+}
