@@ -26,6 +26,6 @@ pub fn describe(Change { status, joined, left, lapsed }: &Change, first: bool) -
     parts.extend(status.leader.zip(status.term).map(|(leader, term)| format!("leader {leader}, term {term}")));
     parts.extend(left.iter().map(|left| format!("{} left: {}", left.id, left.reason)));
     parts.extend((!first && !joined.is_empty()).then(|| format!("{} joined", id_list(joined))));
-    parts.extend(lapsed.then(|| "no word from the daemon".to_owned()));
+    parts.extend(lapsed.then(|| "the lease has ended".to_owned()));
     parts.join("; ")
 }
