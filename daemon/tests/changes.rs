@@ -117,4 +117,13 @@ fn a_rotated_key_reaches_every_member_and_the_file_lets_an_absent_node_return() 
     cluster.await_status(1, |status| !status.quorate);
     assert!(!cluster.ctl(1, "key rotate").status.success());
     assert!(key(&cluster, 1) == new && !cluster.path(1, "key.new").exists());
+
+    // After a theft, a key that never crossed the network takes over from the one in the state.
+    cluster.stop(1);
+    let fresh = cluster.keygen("fresh");
+    (1..=3).for_each(|id| drop(fs::copy(&fresh, cluster.path(id, "key"))));
+    cluster.start(&[1, 2, 3]);
+    cluster.await_quorum(&[1, 2, 3]);
+    let id = quorumd::config::key::read(&fresh).unwrap().0.id();
+    assert_eq!(cluster.client(1).report().unwrap().key_id, id.to_string());
 }

@@ -126,6 +126,7 @@ fn attributes_are_shared_compared_and_watched() {
     cluster.await_status(1, |status| !status.quorate);
     assert!(said(&cluster.ctl(1, "--json attr get note")).contains(r#""kind":"no_quorum""#));
     assert_eq!(cluster.ctl_ok(1, "attr get note --stale"), "a\nb\x1b\n");
+    assert_eq!(cluster.client(1).watch_attrs("note").unwrap().0.len(), 1, "a watch needs no quorum");
 }
 
 #[test]

@@ -9,7 +9,7 @@ use std::os::unix::fs::{MetadataExt, chown};
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
-use anyhow::{Context as _, anyhow};
+use anyhow::{Context as _, anyhow, bail};
 use quorumd_ipc::{Error, RefusalKind};
 use serde_json::json;
 use zeroize::Zeroizing;
@@ -42,6 +42,9 @@ pub fn run(Command::Rotate: Command, context: &Context) -> Outcome {
     let id = key::from_contents(&contents).map_err(|cause| anyhow!("{}: {cause}", draft.display()))?.id();
     match client.rotate_key(&contents) {
         Ok(_) => {}
+        Err(Error::Refused(refusal)) if resumed && refusal.kind == RefusalKind::Invalid => {
+            bail!("{refusal}: delete {}, and run this again", draft.display());
+        }
         Err(Error::Refused(refusal)) if !resumed && refusal.kind != RefusalKind::Unknown => {
             fs::remove_file(&draft)?;
             return Err(Error::Refused(refusal).into());

@@ -1,7 +1,7 @@
 //! Requests about attributes.
 
 use quorum::{AttrWrite, Condition, Reply, Request};
-use quorumd_ipc::{self as ipc, Found, Listing, Written};
+use quorumd_ipc::{self as ipc, Found, Listing, RefusalKind, Written};
 
 use super::{Refused, view};
 use crate::link::Link;
@@ -19,6 +19,18 @@ pub async fn list(link: &Link, prefix: &str, stale: bool) -> Result<Listing, Ref
     };
     let wanted = attrs.into_iter().filter(|(key, _)| key.starts_with(prefix));
     Ok(Listing { attrs: wanted.map(|(key, attr)| view::attr(key, &attr)).collect() })
+}
+
+/// Also gives the revision up to which the listing covers every change.
+pub async fn list_for_watch(link: &Link, prefix: &str) -> Result<(Listing, u64), Refused> {
+    match list(link, prefix, false).await {
+        // A stale copy may hold a write that is never committed, which a change with a lower revision then undoes.
+        Err(Refused(refusal)) if refusal.kind == RefusalKind::NoQuorum => Ok((list(link, prefix, true).await?, 0)),
+        listing => listing.map(|listing| {
+            let newest = listing.attrs.iter().map(|attr| attr.revision).max();
+            (listing, newest.unwrap_or(0))
+        }),
+    }
 }
 
 pub async fn write(

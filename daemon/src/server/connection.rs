@@ -147,10 +147,10 @@ impl<'a> Connection<'a> {
                 hub.catch_up().await;
                 let watch =
                     hub.subscribe(&self.outbox, Topic::Attrs { prefix: prefix.clone(), held: Some(Vec::new()) });
-                let listing = attrs::list(link, &prefix, true).await?;
+                let (listing, known_up_to) = attrs::list_for_watch(link, &prefix).await?;
                 hub.catch_up().await;
                 self.answer(&listing);
-                watch.release_after(listing.attrs.iter().map(|attr| attr.revision).max().unwrap_or(0));
+                watch.release_after(known_up_to);
                 self.attr_watch = Some(watch);
             }
             Request::Add { node } => self.answer(&changes::add(self.changer()?, node).await?),

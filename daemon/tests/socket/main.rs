@@ -152,7 +152,7 @@ fn an_attribute_watch_has_no_gap_and_no_repeat_after_its_listing() {
     let mut stage = quorate();
     let client = stage.client();
     let watching = std::thread::spawn(move || client.watch_attrs("a").unwrap());
-    let (Request::List { stale: true }, answer) = stage.next_request() else { panic!("not a stale listing") };
+    let (Request::List { stale: false }, answer) = stage.next_request() else { panic!("not an up-to-date listing") };
     let attr = |revision| Attr { value: "v".into(), revision };
     let set = |key: &str, revision| AttrChange { key: key.into(), attr: Some(attr(revision)), revision };
     stage.port.tell(Change::Attrs(vec![set("a1", 1), set("b", 2), set("a2", 3)]));
