@@ -90,13 +90,16 @@ def add_image_option(parser: argparse.ArgumentParser) -> None:
 
 
 def boot(count: int, image: Path | None, cleanup: ExitStack) -> list[Host]:
+    return boot_on(Network(count), image, cleanup)
+
+
+def boot_on(network: Network, image: Path | None, cleanup: ExitStack, *packages: str) -> list[Host]:
+    cleanup.callback(network.close)
     folder = Path(cleanup.enter_context(tempfile.TemporaryDirectory(prefix="lab-", dir="/var/tmp")))
     if not image:
         image = folder / "image"
-        flags = ["--variant=minbase", "--include=systemd,systemd-sysv,dbus"]
+        flags = ["--variant=minbase", ",".join(["--include=systemd,systemd-sysv,dbus", *packages])]
         subprocess.run(["debootstrap", *flags, "bookworm", image], check=True, stdout=subprocess.DEVNULL)
-    network = Network(count)
-    cleanup.callback(network.close)
     hosts = [Host(number, network, image, folder, cleanup) for number in network.hosts]
     for host in hosts:
         eventually(partial(host.run, "systemctl is-active multi-user.target"), f"{host.name} to boot")
