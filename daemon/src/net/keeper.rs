@@ -3,6 +3,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::io;
+use std::mem::offset_of;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::sync::Arc;
@@ -121,6 +122,8 @@ struct Binder {
     sockets: Sockets,
     /// Where the group's socket has joined.
     joined: Vec<Interface>,
+    /// One of those may have been replaced by another of the same number.
+    rejoin: bool,
     failed: BTreeMap<SocketAddr, io::ErrorKind>,
 }
 
@@ -130,8 +133,7 @@ impl Binder {
             let mut sources = [mailbox.bell.as_fd(), news.as_fd()].map(|fd| PollFd::new(fd, PollFlags::POLLIN));
             let _ = poll(&mut sources, if self.failed.is_empty() { PollTimeout::NONE } else { RETRY_MS.into() });
             let _ = mailbox.bell.read();
-            // What the news says does not matter, nor whether some was lost: all is looked at afresh.
-            while matches!(sys::recv(news.as_raw_fd(), &mut [0], MsgFlags::empty()), Ok(_) | Err(Errno::ENOBUFS)) {}
+            self.rejoin |= any_was_removed(news, &self.joined);
             if self.refresh(&mailbox.wanted.load())
                 && link.send_blocking(Command::Sockets(self.sockets.clone())).is_err()
             {
@@ -205,7 +207,10 @@ impl Binder {
             }
         }
         let interfaces = Vec::from_iter(interfaces);
-        if interfaces != self.joined {
+        if std::mem::take(&mut self.rejoin) || interfaces != self.joined {
+            if let Some(old) = self.sockets.group.take() {
+                self.joined.drain(..).for_each(|interface| socket::leave(&old.socket, group.ip(), interface));
+            }
             let socket = (!interfaces.is_empty()).then(|| socket::member(group, &interfaces)).transpose()?;
             self.sockets.group = socket.map(|socket| Arc::new(Bound { socket, address: group }));
             self.joined = interfaces;
@@ -235,4 +240,22 @@ fn interface_news() -> nix::Result<OwnedFd> {
     let groups = libc::RTMGRP_LINK | libc::RTMGRP_IPV4_IFADDR | libc::RTMGRP_IPV6_IFADDR;
     sys::bind(socket.as_raw_fd(), &NetlinkAddr::new(0, groups as u32))?;
     Ok(socket)
+}
+
+/// Reads all the news. Nothing else in it matters, as the addresses are looked at afresh.
+fn any_was_removed(news: &OwnedFd, interfaces: &[Interface]) -> bool {
+    const KIND: usize = offset_of!(libc::nlmsghdr, nlmsg_type);
+    const INDEX: usize = size_of::<libc::nlmsghdr>() + offset_of!(libc::ifinfomsg, ifi_index);
+    let (mut start, mut removed) = ([0; INDEX + 4], false);
+    loop {
+        removed |= match sys::recv(news.as_raw_fd(), &mut start, MsgFlags::empty()) {
+            Ok(_) => {
+                start[KIND..].starts_with(&libc::RTM_DELLINK.to_ne_bytes())
+                    && interfaces.iter().any(|interface| start[INDEX..] == interface.index.to_ne_bytes())
+            }
+            // Some news was lost.
+            Err(Errno::ENOBUFS) => true,
+            Err(_) => return removed,
+        };
+    }
 }

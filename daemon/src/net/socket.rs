@@ -16,7 +16,7 @@ const BUFFER: usize = 8 << 20;
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Interface {
     /// 0 leaves the choice to the routing table.
-    index: u32,
+    pub index: u32,
     loopback: bool,
 }
 
@@ -79,6 +79,16 @@ pub fn member(mut group: SocketAddr, interfaces: &[Interface]) -> io::Result<Udp
         }
     }
     Ok(socket.into())
+}
+
+/// Closing does this too, but later. By then an interface of the same number may be new, and the membership that
+/// the kernel takes from it would be the next socket's.
+pub fn leave(socket: &UdpSocket, group: IpAddr, interface: Interface) {
+    let socket = SockRef::from(socket);
+    let _ = match group {
+        IpAddr::V4(ip) => socket.leave_multicast_v4_n(&ip, &InterfaceIndexOrAddress::Index(interface.index)),
+        IpAddr::V6(ip) => socket.leave_multicast_v6(&ip, interface.index),
+    };
 }
 
 fn open(address: SocketAddr) -> io::Result<Socket> {
