@@ -1,4 +1,4 @@
-"""Runs on a lab host that the config lists but that has no daemon, and sends a node bad packets at a steady rate."""
+"""Runs on a lab host that the config lists but that has no daemon, and sends node 1 bad packets at a steady rate."""
 
 import random
 import socket
@@ -7,6 +7,8 @@ import time
 
 PORT = 5405
 BURST = 100
+TARGET_ID = 1
+ADDRESSEE = slice(32, 36)  # in the packet header
 
 
 def main(own: str, target: str, rate: int, seconds: int) -> None:
@@ -14,8 +16,11 @@ def main(own: str, target: str, rate: int, seconds: int) -> None:
     with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as udp:
         udp.bind((own, PORT))
         udp.settimeout(10)
-        # The members keep calling this host. Their packets, damaged, get further than noise does.
-        real = udp.recv(2048)
+        # The members keep calling this host. Their packets, readdressed and damaged, get as far as the seal.
+        real, (sender, _) = udp.recvfrom(2048)
+        while sender == target:
+            real, (sender, _) = udp.recvfrom(2048)
+        real = real[: ADDRESSEE.start] + TARGET_ID.to_bytes(4, "little") + real[ADDRESSEE.stop :]
         places = [dice.randrange(len(real)) for _ in range(500)]
         packets = [real[:at] + bytes([real[at] ^ dice.randrange(1, 256)]) + real[at + 1 :] for at in places]
         packets += [dice.randbytes(dice.randrange(1400)) for _ in range(500)]
