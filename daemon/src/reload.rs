@@ -92,6 +92,7 @@ impl Reloader {
         }
         let answer = ask(dry_run);
         let mut notes = self.local_changes(&file, &config);
+        notes.extend(self.key_trouble(&file));
         let (loaded, warnings) = Loaded::new(file);
         notes.extend(warnings);
         if !dry_run && is_sound(&answer) {
@@ -100,6 +101,19 @@ impl Reloader {
         answer.map(|reply| match reply {
             Reply::Done(lines) => Reply::Done([lines, notes].concat()),
             other => other,
+        })
+    }
+
+    /// A reload never changes the key, but the next start would meet this.
+    fn key_trouble(&self, file: &ConfigFile) -> Option<String> {
+        let id = match file.read_key() {
+            Ok((key, _)) => key.id(),
+            Err(error) => return Some(error.one_line()),
+        };
+        let is_new = id != self.started.key.id() && id != self.link.ask_blocking(Command::Report).ok()?.key;
+        let path = file.key_path();
+        is_new.then(|| {
+            format!("{} holds a key that is not in use; `quorumctl key rotate` changes the key", path.display())
         })
     }
 

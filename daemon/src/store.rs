@@ -192,8 +192,8 @@ impl Store {
                 fchown(&file, Some(folder.uid()), Some(folder.gid()))?;
             }
         }
-        file.write_all_at(bytes, 0)?;
-        file.sync_all()?;
+        // Half a draft would keep a full disk full.
+        file.write_all_at(bytes, 0).and_then(|()| file.sync_all()).inspect_err(|_| _ = fs::remove_file(&draft))?;
         fs::rename(&draft, self.path.join(name))?;
         self.folder.sync_all()?;
         Ok(file)

@@ -133,6 +133,14 @@ fn sighup_applies_a_good_file_and_ignores_a_bad_one() {
 }
 
 #[test]
+fn a_reload_says_that_it_does_not_take_up_a_new_key() {
+    let cluster = Cluster::running(1);
+    assert!(!cluster.ctl_ok(1, "reload").contains("key"));
+    fs::rename(cluster.keygen("new-key"), cluster.path(1, "../key")).unwrap();
+    assert!(cluster.ctl_ok(1, "reload").contains("a key that is not in use"));
+}
+
+#[test]
 fn a_blocked_log_stalls_neither_the_ring_nor_the_exit() {
     let (mut full, _unread) = UnixStream::pair().unwrap();
     full.set_nonblocking(true).unwrap();
