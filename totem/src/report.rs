@@ -30,11 +30,20 @@ pub enum Rejection {
     Replayed,
     /// From a second live daemon with the id of a known one.
     DuplicateId,
+    /// For another node, whose address its sender takes this one to be.
+    Misaddressed,
 }
 
 impl Rejection {
-    pub const ALL: [Self; 6] =
-        [Self::Rubbish, Self::WrongVersion, Self::WrongCluster, Self::WrongKey, Self::Replayed, Self::DuplicateId];
+    pub const ALL: [Self; 7] = [
+        Self::Rubbish,
+        Self::WrongVersion,
+        Self::WrongCluster,
+        Self::WrongKey,
+        Self::Replayed,
+        Self::DuplicateId,
+        Self::Misaddressed,
+    ];
 }
 
 /// Why a node left this node's ring.

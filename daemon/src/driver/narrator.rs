@@ -120,6 +120,7 @@ fn explain(cause: Rejection) -> &'static str {
         Rejection::WrongCluster => "wrong cluster name; correct it, or give each cluster its own port",
         Rejection::WrongKey => "wrong key; every host needs a copy of the same key file",
         Rejection::Replayed => "replayed, or duplicated by the network",
+        Rejection::Misaddressed => "meant for another node; compare the addresses in the two hosts' files",
         Rejection::DuplicateId => "duplicate node id; a second daemon is running with it",
     }
 }

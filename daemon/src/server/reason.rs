@@ -80,6 +80,7 @@ pub fn rejection(rejection: Rejection) -> Reason {
         Rejection::WrongCluster => reason("wrong_cluster", "has the wrong cluster name"),
         Rejection::WrongKey => reason("wrong_key", "has the wrong key"),
         Rejection::Replayed => reason("replayed", "its packets are replayed"),
+        Rejection::Misaddressed => reason("misaddressed", "it has this host's address for another node"),
         Rejection::DuplicateId => reason("duplicate_id", "duplicate id: two daemons claim it"),
     }
 }

@@ -87,7 +87,7 @@ impl Node {
         view.figures = (roll.expected_votes(), total, roll.bar().quorum());
         view.tally = rules.tally(view.ring.ids());
         // A lone `two_node` founder can commit nothing, and has waived what the wait is for.
-        let lone_founder = roll.is_two_node() && view.ring.members.len() == 1;
+        let lone_founder = roll.is_two_node() && (view.ring.members.len() == 1 || view.entitled);
         view.entitled = view.passes() && (rules.founded || lone_founder) && rules.counts_on(self.config.id);
         view.passes_alone = view.passes() && view.tally.passes(|at| view.ring.members[at].id == self.config.id);
         (view.lease, view.held_revision) = (Held::default(), 0);

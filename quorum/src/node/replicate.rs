@@ -142,7 +142,9 @@ impl Node {
         self.events.extend(replica.commit());
         let rules = self.electorate.rules().clone();
         if rules.fingerprint != self.announced.fingerprint {
-            let changes = describe::changes(&self.announced.roll, &rules.roll);
+            // How the first record differs from the file is no change to the cluster; `status` shows it.
+            let changes =
+                if self.announced.founded { describe::changes(&self.announced.roll, &rules.roll) } else { Vec::new() };
             self.events.extend((!changes.is_empty()).then_some(Event::Settings { changes }));
             self.announced = rules.clone();
             self.follow_record_with_base();

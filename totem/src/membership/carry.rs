@@ -157,7 +157,10 @@ impl<P: Policy> Totem<P> {
         let current = round.filter(|round| (round.token.ring, round.token.round) == (ring, number));
         let round_trip = current.filter(|round| !round.resent).map(|round| now - round.sent_at);
         let position = position.filter(|_| current.is_some());
-        self.note_answer(now, origin, round_trip);
+        let rounds_behind = round.map_or(0, |round| round.token.round.saturating_sub(number));
+        if rounds_behind < 12 {
+            self.note_answer(now, origin, self.timeout() / 10 * rounds_behind as u32, round_trip);
+        }
         self.note_standing(now, origin.node, standing);
         if let Some(peer) = self.peers.get_mut(&origin.node) {
             (peer.hears_multicast, peer.unreached) = (hears_multicast, unreached);

@@ -14,7 +14,7 @@ pub struct Invitation {
     pub score: Score,
     seq: RingSeq,
     members: Vec<Member>,
-    left: Vec<(Member, Departure)>,
+    left: Vec<(NodeId, Departure)>,
     /// The positions in the installed ring that it leaves out.
     left_out: Vec<usize>,
     valid_for: Duration,
@@ -40,7 +40,7 @@ impl Invitation {
 pub struct Commitment {
     pub ring: Ring,
     pub attempt: u64,
-    pub left: Vec<(Member, Departure)>,
+    pub left: Vec<(NodeId, Departure)>,
 }
 
 impl<P: Policy> Totem<P> {
@@ -55,11 +55,11 @@ impl<P: Policy> Totem<P> {
     }
 
     pub(super) fn handle_invite(&mut self, now: BootTime, from: NodeId, invite: Invite, policy: &mut P) {
-        let Invite { attempt, seq, score, valid_for, roster, left } = invite;
+        let Invite { attempt, seq, score, valid_for, roster, left, stopped } = invite;
         if self.invitation.as_ref().is_some_and(|held| held.proposer == from && attempt < held.attempt) {
             return;
         }
-        for (member, _) in left.iter().filter(|(member, why)| *why == Departure::Stopped && member.id != from) {
+        for member in stopped.iter().filter(|member| member.id != from) {
             self.note_stop(now, member.id, member.incarnation);
         }
         let own = from == self.me.id;
@@ -104,13 +104,12 @@ impl<P: Policy> Totem<P> {
         });
     }
 
-    fn read_roster(&self, roster: Roster, left: &[(Member, Departure)]) -> Option<Vec<Member>> {
+    fn read_roster(&self, roster: Roster, left: &[(NodeId, Departure)]) -> Option<Vec<Member>> {
         match roster {
             Roster::Whole(members) => Some(members),
             Roster::Changed { base, mut added } if base == self.ring.id => {
-                let mut gone: Vec<NodeId> = left.iter().map(|(member, _)| member.id).collect();
-                gone.sort_unstable();
-                added.extend(self.ring.members.iter().filter(|member| gone.binary_search(&member.id).is_err()));
+                let stays = |member: &&Member| left.binary_search_by_key(&member.id, |(id, _)| *id).is_err();
+                added.extend(self.ring.members.iter().filter(stays));
                 added.sort_by_key(|member| member.id);
                 Some(added)
             }

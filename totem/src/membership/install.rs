@@ -35,7 +35,7 @@ impl<P: Policy> Totem<P> {
 
         let mut left = Vec::new();
         for (place, member) in old.members.iter().enumerate().filter(|(_, it)| new.member(it.id) != Some(it)) {
-            let told = commitment.left.iter().find(|(it, _)| it == member).map(|(_, why)| *why);
+            let told = commitment.left.iter().find(|(id, _)| *id == member.id).map(|(_, why)| *why);
             let departure = match told {
                 _ if self.promises.is_released(place) => Departure::Stopped,
                 _ if new.contains(member.id) => Departure::Restarted,

@@ -67,11 +67,13 @@ impl<C> Peer<C> {
     }
 
     /// True if it was the first answer to a probe, as opposed to a copy from another link.
-    pub fn answered(&mut self, now: BootTime, timeout: Duration) -> bool {
+    pub fn answered(&mut self, now: BootTime, probe_age: Duration, timeout: Duration) -> bool {
+        // An answer that was long on its way shows only that the peer was there then.
+        let shown = if probe_age < timeout / 8 { now } else { now - probe_age };
         if !self.answered_within(now, timeout) {
             self.quality_since = now;
         }
-        (self.answered_at, self.trusted_at) = (Some(now), now);
+        (self.answered_at, self.trusted_at) = (Some(now), self.trusted_at.max(shown));
         let awaited = self.probed_at.take().is_some();
         if awaited {
             self.count(now, true);

@@ -287,12 +287,18 @@ impl<P: Policy> Totem<P> {
     }
 
     /// True if this is the first answer to the last probe.
-    pub(super) fn note_answer(&mut self, now: BootTime, origin: Origin, round_trip: Option<Duration>) -> bool {
+    pub(super) fn note_answer(
+        &mut self,
+        now: BootTime,
+        origin: Origin,
+        probe_age: Duration,
+        round_trip: Option<Duration>,
+    ) -> bool {
         let timeout = self.timeout();
         if let Some(contact) = self.transport.contacts.get_mut(&origin.node) {
             contact.path(origin.link).answered(now, round_trip);
         }
-        self.peers.get_mut(&origin.node).is_some_and(|peer| peer.answered(now, timeout))
+        self.peers.get_mut(&origin.node).is_some_and(|peer| peer.answered(now, probe_age, timeout))
     }
 
     pub(super) fn note_seeker(&mut self, now: BootTime, id: NodeId) {
@@ -343,7 +349,7 @@ impl<P: Policy> Totem<P> {
         let (its_carrier, far_larger) =
             (pong.standing.ring.representative, self.is_far_larger(pong.standing.score.members));
         let was_reached = self.peers.get(&id).is_some_and(|peer| peer.is_reached(now, timeout));
-        let first = self.note_answer(now, origin, Some(now - sent));
+        let first = self.note_answer(now, origin, now - sent, Some(now - sent));
         self.note_standing(now, id, pong.standing);
         let Some(peer) = self.peers.get(&id) else { return };
         let (proving, carrying) = (peer.is_proving(), self.carrier.is_some());

@@ -9,7 +9,7 @@ use super::Totem;
 use super::plan::Proposal;
 use super::wire::{Invite, Message, Roster, Stance, Standing};
 use crate::transport::Route;
-use crate::{Ballot, BootTime, Member, NodeId, Policy, RingId, RingSeq};
+use crate::{Ballot, BootTime, Departure, Member, NodeId, Policy, RingId, RingSeq};
 
 pub struct Attempt<C> {
     number: u64,
@@ -178,11 +178,17 @@ impl<P: Policy> Totem<P> {
         let Proposal { members, left, .. } = &attempt.proposal;
         let added = members.iter().filter(|member| self.ring.member(member.id) != Some(member)).copied().collect();
         let (score, valid_for) = (self.candidacy.score, timeout * 2 / 5);
-        let invite = |roster, left| Message::Invite(Invite { attempt: number, seq, score, valid_for, roster, left });
+        let stopped: Vec<Member> =
+            left.iter().filter(|(_, why)| *why == Departure::Stopped).map(|(member, _)| *member).collect();
+        let mut left: Vec<_> = left.iter().map(|(member, why)| (member.id, *why)).collect();
+        left.sort_unstable_by_key(|(id, _)| *id);
+        let invite = |roster, left, stopped| {
+            Message::Invite(Invite { attempt: number, seq, score, valid_for, roster, left, stopped })
+        };
         let invites = [
-            (accepted, invite(Roster::Same, Vec::new())),
-            (neighbours, invite(Roster::Changed { base: self.ring.id, added }, left.clone())),
-            (strangers, invite(Roster::Whole(members.clone()), left.clone())),
+            (accepted, invite(Roster::Same, Vec::new(), Vec::new())),
+            (neighbours, invite(Roster::Changed { base: self.ring.id, added }, left.clone(), stopped.clone())),
+            (strangers, invite(Roster::Whole(members.clone()), left, stopped)),
         ];
         for (to, invite) in invites {
             self.send(now, &to, Route::AllLinks, invite);
@@ -204,7 +210,7 @@ impl<P: Policy> Totem<P> {
             if peer.incarnation != attempt.proposal.members[place].incarnation {
                 return;
             }
-            peer.answered(now, timeout);
+            peer.answered(now, Duration::ZERO, timeout);
         }
         let before = attempt.seats[place].stance();
         // The card in a commitment is final; a reply that it overtook must not replace it.

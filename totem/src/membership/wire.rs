@@ -106,8 +106,10 @@ pub struct Invite {
     /// The invitation lapses unless it is repeated within this time.
     pub valid_for: Duration,
     pub roster: Roster,
-    /// Members of the proposer's ring that it leaves out. Those that stopped have released their promises.
-    pub left: Vec<(Member, Departure)>,
+    /// Members of the proposer's ring that it leaves out, sorted.
+    pub left: Vec<(NodeId, Departure)>,
+    /// Those of them that have released their promises, for any member that missed the goodbye.
+    pub stopped: Vec<Member>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]

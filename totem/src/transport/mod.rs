@@ -278,7 +278,7 @@ impl Transport {
             self.rejections.push_back(Rejected { cause, from, claimed_id, count: *total - *last_total });
             (*next_at, *last_total) = (now + REJECTION_REPORT_GAP, *total);
         }
-        if !matches!(cause, Rejection::Rubbish | Rejection::Replayed)
+        if !matches!(cause, Rejection::Rubbish | Rejection::Replayed | Rejection::Misaddressed)
             && let Some(contact) = claimed_id.and_then(|id| self.contacts.get_mut(&id))
         {
             contact.rejected = Some((cause, now));

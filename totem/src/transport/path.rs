@@ -53,6 +53,11 @@ impl Path {
         }
     }
 
+    /// Probes that a dead daemon left unanswered say nothing about the path.
+    pub fn forget_losses(&mut self) {
+        (self.losses, self.probes, self.probed_at) = (0, 0, None);
+    }
+
     fn count(&mut self, lost: bool) {
         self.losses = self.losses << 1 | u32::from(lost);
         self.probes = (self.probes + 1).min(u32::BITS);

@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use super::seal::{Channel, Cipher, Header};
 use super::window::Window;
-use super::{MAX_CONTACTS, Transport};
+use super::{MAX_CONTACTS, Path, Transport};
 use crate::{BootTime, Incarnation, KeyId, NodeId, Rejection};
 
 const RETIRED_KEPT: usize = 8;
@@ -86,8 +86,11 @@ impl Transport {
     ) -> Result<Opened<'a>, Rejection> {
         let (_, key) = self.keys.iter().find(|(id, _)| *id == header.key).ok_or(Rejection::WrongKey)?;
         let own = (header.from, header.incarnation) == (self.me, self.incarnation);
-        if own || header.to.is_some_and(|to| to != self.me) {
+        let for_another = header.to.is_some_and(|to| to != self.me);
+        if own || (for_another && self.multicast.is_some()) {
             return Ok(Opened::Nothing);
+        } else if for_another {
+            return Err(Rejection::Misaddressed);
         }
         let derive = || self.realm.cipher(key, header.from, header.incarnation).ok_or(Rejection::Rubbish);
         let contact = self.contacts.get_mut(&header.from);
@@ -251,6 +254,7 @@ impl super::Contact {
     fn replace(&mut self, session: Session) {
         self.retired.retain(|old| *old != session.incarnation);
         (self.challenge, self.rejected) = (None, None);
+        self.paths.iter_mut().for_each(Path::forget_losses);
         if let Some(old) = self.session.replace(session) {
             self.retired.insert(0, old.incarnation);
             self.retired.truncate(RETIRED_KEPT);
