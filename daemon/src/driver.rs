@@ -23,6 +23,7 @@ pub use signals::Signals;
 use crate::clock::{self, Alarm};
 use crate::dns::Resolver;
 use crate::groups::{self, Groups};
+use crate::history::Recorder;
 use crate::link::{AttrChange, Change, Command, Link, Reload};
 use crate::net::{Inbox, Keeper, Sockets};
 use crate::priority::Priority;
@@ -39,6 +40,7 @@ pub struct Driver {
     pub link: Link,
     pub publisher: Publisher,
     pub narrator: Narrator,
+    pub recorder: Recorder,
     pub signals: Signals,
     pub sockets: Sockets,
     pub groups: Groups,
@@ -80,6 +82,7 @@ impl Driver {
             let drained = self.emit(&mut work);
             self.groups.deliver(clock::now(), self.node.order());
             if let Some(exit) = work.exit.filter(|_| drained) {
+                self.recorder.exit(exit);
                 self.publisher.tell(Change::Exit(exit));
                 return Ok(exit);
             }
@@ -205,9 +208,11 @@ impl Driver {
     fn publish(&mut self, work: &mut Work) -> bool {
         let (mut changes, mut attrs, mut answers) = (Vec::new(), Vec::new(), Vec::new());
         let (mut any, mut hosts_may_differ) = (false, false);
+        self.recorder.check_lease(&self.node, clock::now());
         while let Some(event) = self.node.poll_event() {
             any = true;
             self.narrator.event(&event);
+            self.recorder.event(&event);
             match event {
                 Event::Ring { joined, left, .. } => {
                     // A node that fell silent may have moved.
@@ -225,7 +230,9 @@ impl Driver {
             }
         }
         let now = clock::now();
-        let changed = self.publisher.publish(self.node.status(now), clock::now);
+        let status = self.node.status(now);
+        self.recorder.set_lease(status.lease.map(|lease| lease.until));
+        let changed = self.publisher.publish(status, clock::now);
         if let Some(write) = self.node.poll_write() {
             // The disk thread ends only with the process.
             let _ = self.disk.send(write);
@@ -233,7 +240,9 @@ impl Driver {
         changes.extend((!attrs.is_empty()).then_some(Change::Attrs(attrs)));
         changes.into_iter().for_each(|change| self.publisher.tell(change));
         answers.into_iter().for_each(|(asker, answer)| _ = asker.send(answer));
-        self.narrator.state(&self.node, now, changed);
+        if let Some(report) = self.narrator.state(&self.node, now, changed) {
+            self.recorder.state(&report);
+        }
         if hosts_may_differ {
             self.resolve_hosts(now);
         }

@@ -5,7 +5,7 @@ use std::net::IpAddr;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::net::UnixStream;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 
 use arc_swap::ArcSwap;
 use nix::sys::eventfd::{EfdFlags, EventFd};
@@ -16,6 +16,7 @@ use totem::{BootTime, Departure, NodeId};
 
 use crate::clock;
 use crate::net::Sockets;
+use crate::vitals::Vitals;
 
 const COMMAND_QUEUE: usize = 1024;
 const CHANGE_QUEUE: usize = 8192;
@@ -94,6 +95,8 @@ struct Shared {
     bell: EventFd,
     /// Saves a system call for each command after the first that the protocol thread has yet to notice.
     rung: AtomicBool,
+    stop_by: AtomicU64,
+    vitals: Vitals,
 }
 
 /// The other threads' handle on the protocol thread.
@@ -123,7 +126,13 @@ pub struct Ends {
 
 pub fn open(status: Status) -> io::Result<Ends> {
     let bell = EventFd::from_flags(EfdFlags::EFD_NONBLOCK | EfdFlags::EFD_CLOEXEC)?;
-    let shared = Arc::new(Shared { status: ArcSwap::from_pointee(status), bell, rung: AtomicBool::new(false) });
+    let shared = Arc::new(Shared {
+        status: ArcSwap::from_pointee(status),
+        bell,
+        rung: AtomicBool::new(false),
+        stop_by: AtomicU64::new(0),
+        vitals: Vitals::default(),
+    });
     let (command_sender, commands) = mpsc::channel(COMMAND_QUEUE);
     let (change_sender, changes) = mpsc::channel(CHANGE_QUEUE);
     let (reload_sender, reloads) = mpsc::channel(RELOAD_QUEUE);
@@ -143,6 +152,15 @@ impl Link {
                 return (Status { lease, ..Status::clone(&published) }, now);
             }
         }
+    }
+
+    /// The latest end of any lease published so far, with its grace.
+    pub fn stop_by(&self) -> BootTime {
+        BootTime(self.shared.stop_by.load(Ordering::Acquire))
+    }
+
+    pub fn vitals(&self) -> &Vitals {
+        &self.shared.vitals
     }
 
     pub async fn request(&self, request: Request) -> Answer {
@@ -235,6 +253,9 @@ impl Port {
 
     /// Makes this the answer of `Link::status`. It wakes nobody.
     pub fn publish(&self, status: Arc<Status>) {
+        if let Some(lease) = status.lease {
+            self.shared.stop_by.fetch_max((lease.until + lease.grace).0, Ordering::Release);
+        }
         self.shared.status.store(status);
     }
 

@@ -4,11 +4,12 @@ mod access;
 mod attrs;
 mod changes;
 mod connection;
+mod holders;
 mod hub;
 mod inbox;
 mod outbox;
 pub(crate) mod reason;
-mod view;
+pub(crate) mod view;
 
 use std::io;
 use std::os::fd::OwnedFd;
@@ -21,9 +22,11 @@ use tokio::net::UnixListener;
 use tokio::sync::{Semaphore, mpsc, watch};
 use tokio::task::{self, LocalSet};
 
+use crate::history::Archive;
 use crate::link::{Change, Gone, Link};
 use crate::reload::Loaded;
 use access::{Accounts, Peer};
+use holders::Holders;
 use hub::Hub;
 pub use inbox::parse_request;
 pub use view::snapshot;
@@ -40,6 +43,9 @@ pub struct Setup {
     pub config: watch::Receiver<Arc<Loaded>>,
     /// From `PageWriter::create`.
     pub page: OwnedFd,
+    pub history: Archive,
+    /// Shared with holders; without it, none is accepted.
+    pub holder_lock: io::Result<std::fs::File>,
 }
 
 /// What all connections share.
@@ -48,15 +54,27 @@ struct Server {
     hub: Hub,
     config: watch::Receiver<Arc<Loaded>>,
     page: OwnedFd,
+    history: Archive,
+    holders: Rc<Holders>,
     accounts: Accounts,
     guest_reads: Semaphore,
 }
 
 /// Serves clients until the protocol thread ends.
-pub fn run(Setup { listener, link, changes, config, page }: Setup) -> io::Result<()> {
+pub fn run(Setup { listener, link, changes, config, page, history, holder_lock }: Setup) -> io::Result<()> {
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     let (hub, accounts) = (Hub::new(link.clone(), changes), Accounts::new()?);
-    let server = Rc::new(Server { link, hub, config, page, accounts, guest_reads: Semaphore::new(GUEST_READS) });
+    let holders = Holders::new(link.clone(), holder_lock);
+    let server = Rc::new(Server {
+        link,
+        hub,
+        config,
+        page,
+        history,
+        holders,
+        accounts,
+        guest_reads: Semaphore::new(GUEST_READS),
+    });
     listener.set_nonblocking(true)?;
     LocalSet::new().block_on(&runtime, async {
         task::spawn_local(accept(UnixListener::from_std(listener)?, server.clone()));

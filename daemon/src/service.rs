@@ -4,7 +4,7 @@ use std::os::unix::net::UnixListener;
 use std::path::PathBuf;
 use std::process::ExitCode;
 use std::time::Duration;
-use std::{fs, thread};
+use std::{fs, io, thread};
 
 use anyhow::{Context, anyhow};
 use clap::Parser;
@@ -22,7 +22,7 @@ use crate::net::Keeper;
 use crate::reload::{Loaded, Reloader};
 use crate::store::{self, Store};
 use crate::systemd::{self, Notifier};
-use crate::{clock, demo, link, listener, log, priority, server, threads};
+use crate::{clock, demo, history, holder_lock, link, listener, log, metrics, priority, server, threads};
 
 /// Starting again would not help; `EX_CONFIG` in sysexits.h. The units do not restart on it.
 const NEEDS_A_PERSON: u8 = 78;
@@ -120,8 +120,12 @@ fn start(cli: &Cli, signals: Signals, activated: Option<&UnixListener>) -> anyho
     let (loaded, warnings) = Loaded::new(file);
     key_warnings.iter().map(|warning| warning.one_line()).chain(warnings).for_each(|warning| warn!("{warning}"));
 
+    let options = &config.settings.options;
+    let longest_hold = stored.horizon().unwrap_or(options.token_timeout + options.stop_grace);
+    let holder_lock = holder_lock::take(&cli.state_dir, longest_hold);
+
     signals.started();
-    let parts = Parts { config, loaded, store, stored, signals };
+    let parts = Parts { cli, holder_lock, config, loaded, store, stored, signals };
     if let Some(socket) = activated {
         return serve(parts, socket.try_clone()?);
     }
@@ -164,7 +168,9 @@ fn locate(file: &ConfigFile, flag: Option<NodeId>, stored: Option<NodeId>) -> Re
     }
 }
 
-struct Parts {
+struct Parts<'a> {
+    cli: &'a Cli,
+    holder_lock: io::Result<fs::File>,
     config: Config,
     loaded: Loaded,
     store: Store,
@@ -173,7 +179,8 @@ struct Parts {
 }
 
 /// Starts the other threads, and runs the node on this one.
-fn serve(Parts { config, loaded, store, stored, signals }: Parts, listener: UnixListener) -> anyhow::Result<Exit> {
+fn serve(parts: Parts<'_>, listener: UnixListener) -> anyhow::Result<Exit> {
+    let Parts { cli, holder_lock, config, loaded, store, stored, signals } = parts;
     if !priority::lock_memory() {
         info!("running without locked memory, which needs CAP_IPC_LOCK or an unlimited RLIMIT_MEMLOCK");
     }
@@ -185,8 +192,12 @@ fn serve(Parts { config, loaded, store, stored, signals }: Parts, listener: Unix
     let (page_writer, page) = PageWriter::create().context("cannot make the page that clients map")?;
     let publisher = Publisher::new(port, page_writer, status);
     let (disk, disk_thread) = store.spawn(link.clone())?;
+    let (recorder, history, history_thread) = history::start(&cli.state_dir, &cli.socket, link.clone())?;
+    if let Some(address) = loaded.file.document.metrics {
+        metrics::spawn(address, config.cluster_name.clone(), link.clone())?;
+    }
     let config = Reloader::spawn(config, loaded, link.clone(), reloads)?;
-    let setup = server::Setup { listener, link: link.clone(), changes, page, config };
+    let setup = server::Setup { listener, link: link.clone(), changes, page, config, history, holder_lock };
     let server_thread = threads::spawn("server", move || {
         if let Err(cause) = server::run(setup) {
             error!("cannot serve clients: {cause}");
@@ -196,9 +207,9 @@ fn serve(Parts { config, loaded, store, stored, signals }: Parts, listener: Unix
     let (notifier, systemd_thread) = Notifier::spawn(link.clone())?;
     let (resolver, narrator) = (Resolver::spawn(link.clone())?, Narrator::new(notifier));
     let groups = Groups::new()?;
-    let exit = Driver { node, link, publisher, narrator, signals, sockets, groups, keeper, resolver, disk }
+    let exit = Driver { node, link, publisher, narrator, recorder, signals, sockets, groups, keeper, resolver, disk }
         .run()
         .context("the protocol loop failed")?;
-    [server_thread, disk_thread, systemd_thread].into_iter().for_each(threads::Running::wait_briefly);
+    [server_thread, disk_thread, history_thread, systemd_thread].into_iter().for_each(threads::Running::wait_briefly);
     Ok(exit)
 }

@@ -13,7 +13,7 @@ use quorum::{Stored, Write, WriteKind};
 use tracing::{error, info};
 
 use crate::link::{Command, Link};
-use crate::threads;
+use crate::{clock, threads};
 
 pub const DEFAULT_DIR: &str = "/var/lib/quorumd";
 const STATE: &str = "state";
@@ -206,7 +206,9 @@ impl Store {
         let thread = threads::spawn("disk", move || {
             let mut sick = false;
             for write in writes {
+                let began = clock::now();
                 let result = self.apply(&write);
+                link.vitals().slowest_sync.note(clock::now(), clock::now() - began);
                 let _ = link.send_blocking(Command::Written(result.is_ok()));
                 match &result {
                     Err(cause) if !sick => error!(

@@ -10,8 +10,8 @@ use tokio::io::Interest;
 use crate::wait::{self, Readiness};
 use crate::wire::Wire;
 use crate::{
-    Added, AsyncAttrWatch, AsyncWatch, Attr, AttrWatch, Change, Condition, Done, Error, Found, Listing, NodeRef,
-    NodeSpec, Page, Report, Request, Result, Secret, Status, Verdict, Watch, Written, clock,
+    Added, AsyncAttrWatch, AsyncWatch, Attr, AttrWatch, Change, Claim, Condition, Done, Error, Found, History, Hold,
+    Listing, NodeRef, NodeSpec, Page, Report, Request, Result, Secret, Status, Verdict, Watch, Written, clock,
 };
 
 /// How long to wait for what the daemon answers by itself, and for what needs the cluster.
@@ -22,6 +22,7 @@ fn default_timeout(request: &Request) -> Duration {
     match request {
         Request::Status | Request::Watch | Request::Page | Request::Report | Request::OkToStop { .. } => LOCAL_TIMEOUT,
         Request::Group | Request::Groups => LOCAL_TIMEOUT,
+        Request::History { .. } | Request::Hold { .. } | Request::Release => LOCAL_TIMEOUT,
         _ => CLUSTER_TIMEOUT,
     }
 }
@@ -136,6 +137,23 @@ macro_rules! methods {
                 let page = self.page()$(.$await)??;
                 let first: Change = self.call(&Request::Watch)$(.$await)??;
                 $watch::new(self.wire, page, first)
+            }
+
+            /// That many of the latest entries of this node's history, or all that are kept.
+            pub $($async)? fn history(&mut self, last: Option<usize>) -> Result<History> {
+                self.call(&Request::History { last })$(.$await)?
+            }
+
+            /// Makes a clean stop, or a change of leader, wait for this client. A connection has one hold at a time.
+            pub $($async)? fn hold(&mut self, of: Claim) -> Result<Hold> {
+                self.call::<Status>(&Request::Hold { of })$(.$await)??;
+                Ok(Hold { _lock: self.wire.take_descriptor()? })
+            }
+
+            /// Confirms that all which this client did under the hold has stopped.
+            pub $($async)? fn release(&mut self, hold: Hold) -> Result<()> {
+                drop(hold);
+                self.call::<Done>(&Request::Release)$(.$await)?.map(drop)
             }
 
             /// Whether quorum would outlast the clean stop of these nodes.

@@ -22,6 +22,8 @@ mod client;
 pub mod clock;
 mod error;
 pub mod group;
+mod history;
+mod hold;
 mod message;
 mod page;
 mod report;
@@ -33,6 +35,8 @@ use std::path::PathBuf;
 
 pub use client::{AsyncClient, Client};
 pub use error::{Error, Result};
+pub use history::{History, HistoryEntry, HistoryEvent};
+pub use hold::{Claim, Hold};
 pub use message::*;
 pub use page::{Lease, Page, PageWriter, Snapshot};
 pub use report::*;

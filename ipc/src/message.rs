@@ -23,6 +23,17 @@ pub enum Request {
     Groups,
     /// Answered with [`Status`]. After that answer, both sides speak [`crate::group::frame`].
     Group,
+    /// Answered with [`crate::History`]: that many of the latest entries, or all.
+    History {
+        #[serde(default)]
+        last: Option<usize>,
+    },
+    /// Makes this connection a holder. Answered with [`Status`], and with a descriptor to keep until the stop.
+    Hold {
+        of: crate::Claim,
+    },
+    /// Confirms the holder's stop. Answered with [`Done`].
+    Release,
     /// Answered with [`Verdict`].
     OkToStop {
         nodes: Vec<NodeRef>,

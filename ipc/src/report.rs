@@ -24,6 +24,8 @@ pub struct Report {
     pub nodes: Vec<NodeReport>,
     /// Pairs of members, of which the first gets no answers from the second.
     pub cuts: Vec<(u32, u32)>,
+    /// For each cause that an operator can fix, the last packet that was ignored lately.
+    pub ignored: Vec<Ignored>,
     /// A change of the voters is between its two steps.
     pub changing: bool,
     /// What this node's wish to leave is waiting for.
@@ -71,6 +73,15 @@ pub struct Reason {
     pub text: String,
 }
 
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Ignored {
+    #[serde(flatten)]
+    pub reason: Reason,
+    /// The sender's address; for a duplicate of this node's own id, it may be that of the peer that said so.
+    pub from: String,
+    pub claimed_id: Option<u32>,
+}
+
 /// The options in force.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Options {
@@ -103,6 +114,10 @@ pub struct NodeReport {
     pub suspended: bool,
     /// `None` for a member of the ring.
     pub absence: Option<Reason>,
+    /// How long ago it stopped, or fell silent.
+    pub absent_ms: Option<u64>,
+    /// It lost its state, or never had any, so it has no vote until a quorate ring gives it the record.
+    pub stateless: bool,
     pub links: Vec<LinkReport>,
 }
 

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
-use totem::{BootTime, Counters, Cut, Departure, KeyId, LinkReport, NodeId, Rejection, Ring};
+use totem::{BootTime, Counters, Cut, Departure, KeyId, LinkReport, NodeId, Rejected, Rejection, Ring};
 
 use crate::{Answer, Attr, NodeSpec, Options, RequestId};
 
@@ -107,6 +107,8 @@ pub struct Report {
     /// Every node in the record or the file, and any other that was heard; this one too. Sorted by id.
     pub nodes: Vec<NodeReport>,
     pub cuts: Vec<Cut>,
+    /// For each cause that an operator can fix, the last packet that was ignored lately.
+    pub ignored: Vec<Rejected>,
     /// A change of the voters is between its two steps.
     pub changing: bool,
     /// What this node's wish to leave is waiting for.
@@ -177,6 +179,8 @@ pub struct NodeReport {
     pub suspended: bool,
     /// `None` for a member of the ring.
     pub absence: Option<Absence>,
+    /// It lost its state, or never had any, so it has no vote until a quorate ring gives it the record.
+    pub stateless: bool,
     pub links: Vec<LinkReport>,
 }
 

@@ -121,6 +121,11 @@ impl Stored {
         self.record.as_ref().is_some_and(|record| record.rules.founded)
     }
 
+    /// How long a lease of the last run, with its grace, may still last.
+    pub fn horizon(&self) -> Option<std::time::Duration> {
+        self.local.horizon.map(Terms::binds_for)
+    }
+
     /// Whether this node has left its cluster, or was removed from it.
     pub fn is_removed(&self) -> bool {
         self.local.removed

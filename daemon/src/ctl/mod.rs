@@ -7,6 +7,7 @@ mod change;
 mod check;
 mod context;
 mod group;
+mod history;
 mod import;
 mod init;
 mod key;
@@ -14,10 +15,13 @@ mod keygen;
 mod leave;
 mod ok_to_stop;
 mod reset;
+mod run;
 mod status;
 pub(crate) mod text;
+mod top;
 mod wait;
 mod watch;
+mod why;
 
 use std::process::ExitCode;
 
@@ -42,10 +46,18 @@ const EXIT_STATUS: &str = "Exit status: 0 done, 1 failed, 2 usage; `status` and 
 enum Command {
     /// Show quorum, the leader, and every node and link
     Status,
+    /// Explain why this node has quorum or not, why each absent node is, and what to do
+    Why,
+    /// List past rings, losses of quorum and stalls, with their times and causes; the daemon may be down
+    History(history::Args),
+    /// Show the cluster live, on the whole screen
+    Top,
     /// Print a line for each change of the state
     Watch,
     /// Block until this node has quorum, or until other conditions hold
     Wait(wait::Args),
+    /// Run a command only while this node has quorum, or leads
+    Run(run::Args),
     /// Exit 0 if quorum would outlast stopping these nodes
     OkToStop(ok_to_stop::Args),
     /// Add a node to the cluster, and print the config file for its host
@@ -85,6 +97,10 @@ pub fn main() -> ExitCode {
     let Cli { context, command } = Cli::parse();
     let outcome = match command {
         Command::Status => status::run(&context),
+        Command::Why => why::run(&context),
+        Command::History(args) => history::run(args, &context),
+        Command::Top => top::run(&context),
+        Command::Run(args) => run::run(args, &context),
         Command::Watch => watch::run(&context),
         Command::Wait(args) => wait::run(args, &context),
         Command::OkToStop(args) => ok_to_stop::run(args, &context),

@@ -3,7 +3,7 @@
 use std::process::ExitCode;
 use std::time::Duration;
 
-use quorumd_ipc::{LinkReport, NodeReport, Report, Status};
+use quorumd_ipc::{Ignored, LinkReport, NodeReport, Report, Status};
 
 use super::context::printable;
 use super::text::{count, id_list, table};
@@ -94,7 +94,7 @@ fn nodes(report: &Report) -> String {
     table(&rows)
 }
 
-fn state(node: &NodeReport, status: &Status) -> String {
+pub fn state(node: &NodeReport, status: &Status) -> String {
     let place = match node.absence {
         Some(_) => "absent",
         None if status.leader == Some(node.spec.id) => "leader",
@@ -114,10 +114,14 @@ fn link(link: &LinkReport, configured: String) -> Vec<String> {
     vec![
         link.address.clone().unwrap_or(configured),
         up.into(),
-        link.round_trip_us.map_or("-".into(), |us| format!("{:.2}ms", us as f64 / 1e3)),
+        round_trip(link.round_trip_us),
         format!("{:.0}%", link.loss * 100.0),
         link.packet_size.to_string(),
     ]
+}
+
+pub fn round_trip(micros: Option<u64>) -> String {
+    micros.map_or("-".into(), |us| format!("{:.2}ms", us as f64 / 1e3))
 }
 
 /// What is amiss, though quorum may hold.
@@ -126,6 +130,12 @@ pub fn warnings(report: &Report) -> Vec<String> {
     let mut warnings: Vec<_> = report.cuts.iter().take(MAX_CUTS).map(cut).collect();
     if report.cuts.len() > MAX_CUTS {
         warnings.push(format!("{} more pairs of members cannot talk", report.cuts.len() - MAX_CUTS));
+    }
+    warnings.extend(report.ignored.iter().filter_map(|ignored| stranger(ignored, report)));
+    let stateless = report.nodes.iter().filter(|node| node.stateless && node.absence.is_none());
+    let stateless = Vec::from_iter(stateless.map(|node| node.spec.id));
+    if !stateless.is_empty() {
+        warnings.push(format!("{} until a quorate ring forms", crate::server::reason::stateless(&stateless)));
     }
     if report.disk_sick {
         warnings.push("this node's state disk is failing or slow, so it takes no part in changes".into());
@@ -142,4 +152,17 @@ pub fn warnings(report: &Report) -> Vec<String> {
     let file = report.cluster.config_file.display();
     warnings.extend(report.file_differences.iter().map(|line| format!("{file} differs from the cluster: {line}")));
     warnings
+}
+
+/// Packets that are ignored, unless an absent node's line says so already.
+fn stranger(Ignored { reason, from, claimed_id }: &Ignored, report: &Report) -> Option<String> {
+    let id = (*claimed_id)?;
+    match report.node(id) {
+        Some(node) if node.absence.as_ref() == Some(reason) => None,
+        _ if reason.cause != "duplicate_id" => Some(format!("a daemon at {from}, as node {id}, {}", reason.text)),
+        _ if id == report.status.node_id => {
+            Some(format!("duplicate id: another daemon runs as node {id} too, says {from}"))
+        }
+        _ => Some(format!("duplicate id: a second daemon, at {from}, runs as node {}", report.label(id))),
+    }
 }

@@ -13,6 +13,11 @@ pub fn id_list(ids: &[u32]) -> String {
     runs.collect::<Vec<_>>().join(",")
 }
 
+/// `node 3`, or `nodes 1-3,7`.
+pub fn nodes(ids: &[u32]) -> String {
+    format!("node{} {}", if ids.len() == 1 { "" } else { "s" }, id_list(ids))
+}
+
 pub fn count(number: u32, noun: &str) -> String {
     format!("{number} {noun}{}", if number == 1 { "" } else { "s" })
 }

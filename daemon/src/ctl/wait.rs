@@ -10,7 +10,7 @@ use quorumd_ipc::{Change, Client, Error, NodeRef, Status};
 use super::watch::describe;
 use super::{Context, Outcome};
 
-const RETRY: Duration = Duration::from_millis(20);
+pub const RETRY: Duration = Duration::from_millis(20);
 
 /// With no condition it waits for quorum; with several, until all hold at once.
 #[derive(clap::Args)]
@@ -71,7 +71,7 @@ pub fn run(args: Args, context: &Context) -> Outcome {
     }
 }
 
-fn may_return(error: &Error) -> bool {
+pub fn may_return(error: &Error) -> bool {
     match error {
         Error::Connect { cause, .. } => {
             matches!(cause.kind(), ErrorKind::NotFound | ErrorKind::ConnectionRefused | ErrorKind::WouldBlock)

@@ -56,10 +56,10 @@ impl Narrator {
         }
     }
 
-    /// Logs the quorum, or what stands in its way, whenever that reads differently.
-    pub fn state(&mut self, node: &Node, now: BootTime, changed: bool) {
+    /// Logs the quorum, or what stands in its way, whenever that reads differently. Returns the report, if it took one.
+    pub fn state(&mut self, node: &Node, now: BootTime, changed: bool) -> Option<Report> {
         if !changed && now < self.recheck {
-            return;
+            return None;
         }
         let report = node.report(now);
         let quorate = report.status.lease.is_some();
@@ -74,6 +74,7 @@ impl Narrator {
             self.notifier.status(text.clone());
             (self.said, self.quorate) = (text, quorate);
         }
+        Some(report)
     }
 }
 

@@ -1,15 +1,16 @@
 //! One client: its requests are answered one by one, in order, while its watches go on.
 
-use std::os::fd::AsFd;
+use std::os::fd::{AsFd, BorrowedFd};
 use std::rc::Rc;
 
 use quorum::Request as Order;
-use quorumd_ipc::{MAX_LINE, RefusalKind, Request};
+use quorumd_ipc::{Claim, Done, MAX_LINE, RefusalKind, Request};
 use serde::Serialize;
 use tokio::net::UnixStream;
 use tokio::sync::SemaphorePermit;
 
 use super::access::Peer;
+use super::holders::Holder;
 use super::hub::{Subscription, Topic};
 use super::inbox::Inbox;
 use super::outbox::{Outbox, line};
@@ -28,6 +29,7 @@ struct Connection<'a> {
     page_sent: bool,
     /// The protocol thread has taken the socket over.
     handed_over: bool,
+    holder: Option<Holder>,
 }
 
 pub async fn serve(server: Rc<Server>, stream: UnixStream, peer: Peer) {
@@ -44,6 +46,7 @@ pub async fn serve(server: Rc<Server>, stream: UnixStream, peer: Peer) {
         attr_watch: None,
         page_sent: false,
         handed_over: false,
+        holder: None,
     };
     tokio::select! {
         biased;
@@ -105,6 +108,7 @@ impl<'a> Connection<'a> {
             Request::AttrGet { .. } => self.turn(1).await,
             Request::Report
             | Request::Groups
+            | Request::History { .. }
             | Request::OkToStop { .. }
             | Request::AttrList { .. }
             | Request::AttrWatch { .. } => self.turn(LARGE_READ).await,
@@ -132,6 +136,12 @@ impl<'a> Connection<'a> {
                     report.status.lease = report.status.lease.and(current.lease);
                 }
                 self.answer(&view::report(report, now, &config.borrow().file));
+            }
+            Request::History { last } => self.answer(&self.server.history.last(last)),
+            Request::Hold { of } => self.hold(of).await?,
+            Request::Release => {
+                self.holder.take().ok_or_else(|| Refused::invalid("this connection holds nothing"))?.release();
+                self.answer(&Done { changes: Vec::new() });
             }
             Request::OkToStop { nodes } => self.answer(&changes::ok_to_stop(link, &nodes).await?),
             Request::AttrGet { key, stale } => self.answer(&attrs::get(link, key, stale).await?),
@@ -194,10 +204,27 @@ impl<'a> Connection<'a> {
         if self.page_sent {
             return Err(Refused::invalid("this connection has had the page already"));
         }
+        self.page_sent = true;
+        self.send_status_with(self.server.page.as_fd()).await
+    }
+
+    async fn hold(&mut self, claim: Claim) -> Result<(), Refused> {
+        let holders = &self.changer()?.holders;
+        if self.holder.is_some() {
+            return Err(Refused::invalid("this connection is a holder already; release first"));
+        }
+        let lock = holders.lock()?;
+        let holder = holders.add(claim).await?;
+        self.send_status_with(lock).await?;
+        self.holder = Some(holder);
+        Ok(())
+    }
+
+    async fn send_status_with(&self, descriptor: BorrowedFd<'_>) -> Result<(), Refused> {
         self.outbox.is_sent().await;
         let (status, now) = self.server.link.status();
-        self.page_sent = true;
-        let sent = self.outbox.answer_with(line(&view::status(&status, now)), self.server.page.as_fd());
-        sent.then_some(()).ok_or_else(|| RefusalKind::Busy.because("cannot send the page just now; try again").into())
+        let sent = self.outbox.answer_with(line(&view::status(&status, now)), descriptor);
+        sent.then_some(())
+            .ok_or_else(|| RefusalKind::Busy.because("cannot send a descriptor just now; try again").into())
     }
 }

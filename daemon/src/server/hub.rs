@@ -7,8 +7,8 @@ use std::rc::Rc;
 use std::sync::Arc;
 
 use bytes::Bytes;
-use quorum::{Exit, Lease, Status};
-use quorumd_ipc::{self as ipc, Farewell, RefusalKind};
+use quorum::{Lease, Status};
+use quorumd_ipc::{Farewell, RefusalKind};
 use tokio::sync::mpsc;
 use totem::BootTime;
 
@@ -75,11 +75,7 @@ impl Hub {
                     self.latest.replace(Arc::new(self.link.status().0));
                 }
                 Change::Exit(exit) => {
-                    let exit = match exit {
-                        Exit::Stopped => ipc::Exit::Stopped,
-                        Exit::Removed => ipc::Exit::Removed,
-                    };
-                    let farewell = line(&Farewell { exit });
+                    let farewell = line(&Farewell { exit: view::exit(exit) });
                     return self.watchers.take().values().for_each(|watcher| watcher.outbox.share(&farewell));
                 }
             }

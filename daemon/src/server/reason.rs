@@ -11,8 +11,7 @@ fn reason(cause: &str, text: impl Into<String>) -> Reason {
 }
 
 fn nodes(ids: &[NodeId]) -> String {
-    let list: Vec<_> = ids.iter().map(NodeId::to_string).collect();
-    format!("{} {}", if ids.len() == 1 { "node" } else { "nodes" }, list.join(", "))
+    crate::ctl::text::nodes(&super::view::ids(ids))
 }
 
 fn roughly(time: Duration) -> String {
@@ -20,6 +19,11 @@ fn roughly(time: Duration) -> String {
         0..10 => format!("{:.1}s", time.as_secs_f64()),
         seconds => humantime::format_duration(Duration::from_secs(seconds)).to_string(),
     }
+}
+
+pub fn stateless(ids: &[u32]) -> String {
+    let (its, has) = if ids.len() == 1 { ("its", "has") } else { ("their", "have") };
+    format!("{} lost {its} state, or never had any, and so {has} no vote", crate::ctl::text::nodes(ids))
 }
 
 pub fn obstacle(obstacle: &Obstacle) -> Reason {
@@ -35,9 +39,7 @@ pub fn obstacle(obstacle: &Obstacle) -> Reason {
             format!("a change of the voters is unfinished, and its other side needs {need} votes; the ring has {have}"),
         ),
         Obstacle::WaitForAll => reason("wait_for_all", "wait_for_all is set, and not every voter has been seen yet"),
-        Obstacle::NoState(ids) => {
-            reason("no_state", format!("the votes of {} do not count: lost its state, or never had any", nodes(ids)))
-        }
+        Obstacle::NoState(ids) => reason("no_state", stateless(&super::view::ids(ids))),
         Obstacle::JustStarted(ids) => {
             reason("just_started", format!("{} just started, and must wait out one timeout first", nodes(ids)))
         }
@@ -80,7 +82,7 @@ pub fn rejection(rejection: Rejection) -> Reason {
         Rejection::WrongCluster => reason("wrong_cluster", "has the wrong cluster name"),
         Rejection::WrongKey => reason("wrong_key", "has the wrong key"),
         Rejection::Replayed => reason("replayed", "its packets are replayed"),
-        Rejection::Misaddressed => reason("misaddressed", "it has this host's address for another node"),
+        Rejection::Misaddressed => reason("misaddressed", "has this host's address for another node"),
         Rejection::DuplicateId => reason("duplicate_id", "duplicate id: two daemons claim it"),
     }
 }

@@ -2,23 +2,23 @@
 
 use std::time::Duration;
 
-use quorum::{Attr, NodeReport, Obstacle, RefusalKind, Report, Status, TieBreaker};
+use quorum::{Absence, Attr, Exit, NodeReport, Obstacle, RefusalKind, Report, Status, TieBreaker};
 use quorumd_ipc as ipc;
-use totem::{BootTime, Departure, LinkReport, NodeId, Rejection, RingId};
+use totem::{BootTime, Departure, LinkReport, NodeId, Rejected, Rejection, RingId};
 
 use super::reason;
 use crate::config::ConfigFile;
 use crate::link::AttrChange;
 
-fn millis(duration: Duration) -> u64 {
+pub fn millis(duration: Duration) -> u64 {
     duration.as_millis() as u64
 }
 
-fn ids(nodes: &[NodeId]) -> Vec<u32> {
+pub fn ids(nodes: &[NodeId]) -> Vec<u32> {
     nodes.iter().map(|id| id.get()).collect()
 }
 
-fn ring_id(id: RingId) -> ipc::RingId {
+pub fn ring_id(id: RingId) -> ipc::RingId {
     ipc::RingId { seq: id.seq.0, representative: id.representative.get() }
 }
 
@@ -51,8 +51,18 @@ pub fn status(status: &Status, now: BootTime) -> ipc::Status {
 }
 
 pub fn change(state: &Status, now: BootTime, joined: &[NodeId], left: &[(NodeId, Departure)]) -> ipc::Change {
-    let left = left.iter().map(|&(id, why)| ipc::Left { id: id.get(), reason: departure(why) }).collect();
-    ipc::Change { status: status(state, now), joined: ids(joined), left, lapsed: false }
+    ipc::Change { status: status(state, now), joined: ids(joined), left: self::left(left), lapsed: false }
+}
+
+pub fn left(nodes: &[(NodeId, Departure)]) -> Vec<ipc::Left> {
+    nodes.iter().map(|&(id, why)| ipc::Left { id: id.get(), reason: departure(why) }).collect()
+}
+
+pub fn exit(exit: Exit) -> ipc::Exit {
+    match exit {
+        Exit::Stopped => ipc::Exit::Stopped,
+        Exit::Removed => ipc::Exit::Removed,
+    }
 }
 
 pub fn departure(departure: Departure) -> ipc::Departure {
@@ -125,6 +135,7 @@ pub fn report(report: Report, now: BootTime, file: &ConfigFile) -> ipc::Report {
         spare_votes: report.spare_votes,
         nodes: report.nodes.into_iter().map(|report| node(report, now)).collect(),
         cuts: report.cuts.iter().map(|(from, to)| (from.get(), to.get())).collect(),
+        ignored: report.ignored.iter().map(ignored).collect(),
         changing: report.changing,
         leaving: report.leaving,
         file_differences: report.file_differences,
@@ -143,6 +154,14 @@ pub fn report(report: Report, now: BootTime, file: &ConfigFile) -> ipc::Report {
     }
 }
 
+fn ignored(packet: &Rejected) -> ipc::Ignored {
+    ipc::Ignored {
+        reason: reason::rejection(packet.cause),
+        from: packet.from.to_string(),
+        claimed_id: packet.claimed_id.map(NodeId::get),
+    }
+}
+
 fn node(node: NodeReport, now: BootTime) -> ipc::NodeReport {
     ipc::NodeReport {
         spec: ipc::NodeSpec {
@@ -156,6 +175,11 @@ fn node(node: NodeReport, now: BootTime) -> ipc::NodeReport {
         listed: node.listed,
         suspended: node.suspended,
         absence: node.absence.map(|absence| reason::absence(absence, now)),
+        absent_ms: match node.absence {
+            Some(Absence::Stopped { at } | Absence::Silent { since: at }) => Some(millis(now - at)),
+            _ => None,
+        },
+        stateless: node.stateless,
         links: node.links.iter().map(|report| link(report, now)).collect(),
     }
 }

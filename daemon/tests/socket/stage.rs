@@ -8,6 +8,7 @@ use std::time::{Duration, Instant};
 
 use quorum::{Answer, Lease, Request, Status};
 use quorumd::config::ConfigFile;
+use quorumd::history::{Archive, Book};
 use quorumd::link::{self, Change, Command, Port};
 use quorumd::reload::Loaded;
 use quorumd::{clock, server};
@@ -55,7 +56,10 @@ impl Stage {
         let file = ConfigFile::parse("quorumd.toml".as_ref(), CONFIG).unwrap();
         let config = tokio::sync::watch::channel(Arc::new(Loaded { allowed: file.access().0, file })).1;
         let listener = UnixListener::bind(&socket).unwrap();
-        std::thread::spawn(move || server::run(server::Setup { listener, link, changes, config, page }).unwrap());
+        let (history, holder_lock) = (Archive::new(Book::default()).0, tempfile::tempfile());
+        std::thread::spawn(move || {
+            server::run(server::Setup { listener, link, changes, config, page, history, holder_lock }).unwrap()
+        });
         let mut stage = Self { port, page: writer, socket, _folder: folder };
         stage.renew(status);
         stage

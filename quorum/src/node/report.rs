@@ -29,6 +29,7 @@ impl Node {
             spare_votes: if status.lease.is_some() { status.total_votes.saturating_sub(status.quorum) } else { 0 },
             nodes: ids.into_iter().map(|id| self.node_report(now, id)).collect(),
             cuts: self.totem.cuts().to_vec(),
+            ignored: self.totem.ignored(now),
             changing: rules.next.is_some(),
             leaving: self.saver.local.leaving.then(|| self.leave_waits_for(now)),
             file_differences: record.map_or_else(Vec::new, |record| file_differences(file, &record.rules.roll)),
@@ -83,13 +84,27 @@ impl Node {
     fn node_report(&self, now: BootTime, id: NodeId) -> NodeReport {
         let voter = self.view.rules.rolls().find_map(|roll| roll.voters.get(&id));
         let spec = voter.map(|voter| &voter.spec).or(self.config.settings.nodes.get(&id));
+        let absence = (!self.view.ring.contains(id)).then(|| self.absence(now, id));
         NodeReport {
             id,
             spec: spec.cloned().unwrap_or_default(),
             listed: voter.is_some(),
             suspended: voter.is_some_and(|voter| voter.suspended),
-            absence: (!self.view.ring.contains(id)).then(|| self.absence(now, id)),
+            absence,
+            stateless: self.is_stateless(id, absence),
             links: self.totem.links(id),
+        }
+    }
+
+    fn is_stateless(&self, id: NodeId, absence: Option<Absence>) -> bool {
+        let verdict = &self.view.verdict;
+        match absence {
+            None => verdict.obstacle != Some(Obstacle::JoinOnly) && verdict.stateless.contains(&id),
+            Some(Absence::InAnotherRing { .. } | Absence::Lossy | Absence::BackingOff { .. }) => {
+                self.view.rules.founded && self.totem.card_of(id).is_some_and(|card| !card.founded)
+            }
+            // What it last said may be long out of date.
+            Some(_) => false,
         }
     }
 

@@ -3,7 +3,9 @@
 use std::sync::Arc;
 
 use super::Totem;
-use crate::{BootTime, Counters, Cut, Held, KeyId, LinkReport, Member, NodeId, Policy, Ring, RingSeq, Sighting};
+use crate::{
+    BootTime, Counters, Cut, Held, KeyId, LinkReport, Member, NodeId, Policy, Rejected, Ring, RingSeq, Sighting,
+};
 
 impl<P: Policy> Totem<P> {
     pub fn me(&self) -> Member {
@@ -48,6 +50,12 @@ impl<P: Policy> Totem<P> {
 
     pub fn counters(&self) -> Counters {
         self.transport.counters
+    }
+
+    /// For each cause that an operator can fix, the last packet that was ignored lately.
+    pub fn ignored(&self, now: BootTime) -> Vec<Rejected> {
+        let recent = self.transport.last_rejected.values().filter(|(_, at)| now < *at + self.timeout() * 2);
+        recent.map(|(rejected, _)| *rejected).collect()
     }
 
     pub fn cuts(&self) -> &[Cut] {

@@ -247,6 +247,8 @@ impl<P: Policy> Totem<P> {
             let next = self.ring.members[(self.position + step) % count].id;
             self.probing.surveyed = Some(next);
             suspects.push(next);
+            // Else a member would take for silent a node that runs, is kept out, and does not know to call it.
+            self.sweep_absent(1, &mut suspects);
         }
         self.ping(now, &suspects, Purpose::Survey, policy);
     }

@@ -83,6 +83,8 @@ pub struct Transport {
     /// By cause: when it may next be reported, and the count at the last report.
     reported: [(BootTime, u64); Rejection::ALL.len()],
     pub rejections: VecDeque<Rejected>,
+    /// For each cause that an operator can fix: the last packet, whoever it names, and when it came.
+    pub last_rejected: BTreeMap<Rejection, (Rejected, BootTime)>,
 }
 
 impl Transport {
@@ -107,6 +109,7 @@ impl Transport {
             spares: Vec::new(),
             reported: Default::default(),
             rejections: VecDeque::new(),
+            last_rejected: BTreeMap::new(),
         }
     }
 
@@ -278,7 +281,11 @@ impl Transport {
             self.rejections.push_back(Rejected { cause, from, claimed_id, count: *total - *last_total });
             (*next_at, *last_total) = (now + REJECTION_REPORT_GAP, *total);
         }
-        if !matches!(cause, Rejection::Rubbish | Rejection::Replayed | Rejection::Misaddressed)
+        if matches!(cause, Rejection::Rubbish | Rejection::Replayed) {
+            return;
+        }
+        self.last_rejected.insert(cause, (Rejected { cause, from, claimed_id, count: 1 }, now));
+        if cause != Rejection::Misaddressed
             && let Some(contact) = claimed_id.and_then(|id| self.contacts.get_mut(&id))
         {
             contact.rejected = Some((cause, now));

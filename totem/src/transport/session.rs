@@ -122,7 +122,7 @@ impl Transport {
         }
         self.note_key(header.key);
         if header.channel == Channel::Handshake {
-            return self.answer_handshake(from, header, payload).map(|_| Opened::Nothing);
+            return self.answer_handshake(now, from, header, payload).map(|_| Opened::Nothing);
         }
         Ok(Opened::Payload(Origin { node: header.from, link: header.link }, header.channel, payload))
     }
@@ -136,6 +136,7 @@ impl Transport {
     /// Answers a challenge, and returns the nonce of a proof.
     fn answer_handshake(
         &mut self,
+        now: BootTime,
         from: SocketAddr,
         header: &Header,
         payload: &[u8],
@@ -143,7 +144,7 @@ impl Transport {
         match postcard::from_bytes(payload).map_err(|_| Rejection::Rubbish)? {
             Handshake::Challenge(nonce) => self.send_handshake(from, header, &Handshake::Proof(nonce)),
             Handshake::Proof(nonce) => return Ok(Some(nonce)),
-            Handshake::Taken => return Err(Rejection::DuplicateId),
+            Handshake::Taken => self.reject(now, Rejection::DuplicateId, from, Some(self.me)),
         }
         Ok(None)
     }
@@ -166,7 +167,7 @@ impl Transport {
         }
         self.note_key(header.key);
         let is_handshake = header.channel == Channel::Handshake;
-        let proof = if is_handshake { self.answer_handshake(from, header, payload)? } else { None };
+        let proof = if is_handshake { self.answer_handshake(now, from, header, payload)? } else { None };
         let (timeout, nonce) = (self.timeout, self.rng.u64(..));
         let contact = self.contacts.entry(header.from).or_default();
         let retired = contact.retired.contains(&header.incarnation);
