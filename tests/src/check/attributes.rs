@@ -105,6 +105,8 @@ enum Call {
 pub struct Attributes {
     keys: BTreeMap<String, History>,
     calls: BTreeMap<RequestId, (Call, u64)>,
+    /// The key that each revision was seen to set.
+    revisions: BTreeMap<u64, String>,
     /// Counts calls and answers.
     clock: u64,
 }
@@ -135,6 +137,7 @@ impl Checker for Attributes {
             Request::List { stale: false } if is_covered(past, id) => Call::List,
             Request::SetExpectedVotes { force: true, .. } => {
                 self.keys.values_mut().for_each(|history| history.closed = true);
+                self.revisions.clear();
                 return Ok(());
             }
             _ => return Ok(()),
@@ -148,6 +151,9 @@ impl Checker for Attributes {
         let (request, answer) = match event {
             Event::Answer { request, answer } => (*request, answer),
             Event::Attr { key, attr: Some(attr), .. } if is_covered(past, id) => {
+                if self.revisions.insert(attr.revision, key.clone()).is_some_and(|other| other != *key) {
+                    return fail("G6 one revision, two values", format!("revision {} on node {id}", attr.revision));
+                }
                 // A watcher is told only of committed writes, so this one has taken effect.
                 let history = self.keys.entry(key.clone()).or_default();
                 let Effect::Read(seen) = history.read(key, Some(attr))? else { return Ok(()) };

@@ -77,7 +77,7 @@ impl Director<'_> {
         }
     }
 
-    fn use_attribute(&mut self, id: NodeId) -> Verdict {
+    pub(super) fn use_attribute(&mut self, id: NodeId) -> Verdict {
         let (clients, rng) = (&mut self.clients, &mut self.rng);
         let key = format!("{}{}", ["a", "a", "b"][rng.usize(..3)], clients.requests / REQUESTS_PER_KEYS);
         clients.requests += 1;

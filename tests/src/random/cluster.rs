@@ -6,25 +6,22 @@ use fastrand::Rng;
 use quorum::TieBreaker;
 
 use super::Dice;
+use super::theme::Theme;
 use crate::node;
 use crate::setup::{File, Layout};
 use crate::world::Wire;
 
-/// Mostly small: most faults show with few nodes, and sooner.
-const SIZES: [(u32, usize); 11] =
-    [(15, 1), (130, 2), (400, 3), (190, 4), (160, 5), (55, 6), (25, 7), (12, 8), (10, 9), (2, 12), (1, 17)];
-
 /// `spares` more hosts are wired up than the file covers.
-pub fn draw(rng: &mut Rng, spares: usize) -> (Layout, Wire, File) {
-    let nodes = rng.weighted(&SIZES);
+pub fn draw(rng: &mut Rng, theme: Theme, spares: usize) -> (Layout, Wire, File) {
+    let nodes = theme.nodes(rng);
     let layout = Layout {
-        links: rng.weighted(&[(17, 1), (2, 2), (1, 3)]),
+        links: rng.weighted(&[(if theme == Theme::Stalls { 2 } else { 27 }, 1), (3, 2), (1, 3)]),
         ipv6: rng.percent(10),
         multicast: rng.percent(20),
         named: rng.percent(6),
         ..Layout::new(nodes + spares)
     };
-    let mut file = draw_file(rng, nodes);
+    let mut file = draw_file(rng, theme, nodes);
     if layout.multicast && rng.percent(40) {
         (file.options.expected_votes, file.listed) = (Some(file.expected_votes()), None);
         file.options.two_node = false;
@@ -44,12 +41,13 @@ fn draw_wire(rng: &mut Rng, timeout: Duration) -> Wire {
     }
 }
 
-fn draw_file(rng: &mut Rng, nodes: usize) -> File {
+fn draw_file(rng: &mut Rng, theme: Theme, nodes: usize) -> File {
     let mut file = File::new(nodes);
     let timeout = Duration::from_millis(rng.weighted(&[(7, 1000), (1, 50), (1, 200), (1, 3000)]));
     // One node keeps its single vote and is no witness, so that the cluster can work.
     let plain = node(rng.usize(1..=nodes));
-    let (weights, witnesses, priorities) = (rng.percent(20), rng.percent(12), rng.percent(20));
+    let (weights, witnesses, priorities) =
+        (rng.percent(if theme == Theme::Reach { 50 } else { 20 }), rng.percent(12), rng.percent(20));
     for id in (1..=nodes).map(node).filter(|&id| id != plain) {
         if weights {
             file.votes.insert(id, rng.weighted(&[(1, 0), (4, 1), (2, 2), (1, 3), (1, 5)]));
@@ -65,7 +63,8 @@ fn draw_file(rng: &mut Rng, nodes: usize) -> File {
     let options = &mut file.options;
     options.token_timeout = timeout;
     options.stop_grace = timeout * rng.weighted(&[(6, 0), (1, 1), (1, 4)]) / 2;
-    options.tie_breaker = rng.percent(35).then(|| draw_tie_breaker(rng, nodes));
+    options.tie_breaker =
+        rng.percent(if theme == Theme::Reach { 80 } else { 35 }).then(|| draw_tie_breaker(rng, nodes));
     options.last_man_standing = rng.percent(30).then(|| timeout * rng.u32(1..6) / 2);
     options.allow_downscale = rng.percent(15);
     options.two_node = rng.percent(if nodes == 2 { 30 } else { 3 });

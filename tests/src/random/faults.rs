@@ -20,6 +20,7 @@ pub enum Fault {
     Stall,
     Isolate,
     Split,
+    Depose,
     CutPair,
     CutOneWay,
     /// Cuts about half of all paths.
@@ -35,8 +36,24 @@ pub enum Fault {
     Repair,
 }
 
+/// What becomes of a node that a trap has frozen in the middle of a step.
+#[derive(Clone, Copy, Debug)]
+pub enum Strike {
+    Crash,
+    CrashMany,
+    Restart,
+    StayFrozen,
+    /// It wakes after the others have gone on without it.
+    Oversleep,
+    Isolate,
+    Split,
+    SplitAndRestart,
+    /// One node misses the rest of the step, and soon the cluster splits.
+    CutThenSplit,
+}
+
 impl Fault {
-    pub const WEIGHTS: [(u32, Self); 19] = [
+    pub const WEIGHTS: [(u32, Self); 20] = [
         (8, Self::Crash),
         (3, Self::CrashMany),
         (6, Self::Restart),
@@ -45,6 +62,7 @@ impl Fault {
         (3, Self::Stall),
         (5, Self::Isolate),
         (8, Self::Split),
+        (2, Self::Depose),
         (4, Self::CutPair),
         (4, Self::CutOneWay),
         (4, Self::Tangle),
@@ -69,7 +87,7 @@ impl Director<'_> {
                 let ids = if all { self.world.cluster.hosts.ids().collect() } else { self.some_hosts() };
                 ids.into_iter().try_for_each(|id| self.crash(id))
             }
-            Fault::Restart => self.crash(id).and_then(|()| self.start(id)),
+            Fault::Restart => self.restart(id),
             Fault::Stop if self.rng.percent(70) => self.world.apply(Action::Stop(id)),
             Fault::Stop => self.some_hosts().into_iter().try_for_each(|id| self.world.apply(Action::Stop(id))),
             Fault::Pause => self.world.apply(Action::Pause(id)),
@@ -80,6 +98,7 @@ impl Director<'_> {
             }
             Fault::Isolate => self.isolate(id),
             Fault::Split => self.split(),
+            Fault::Depose => (0..self.rng.u32(1..4)).try_for_each(|_| self.depose()),
             Fault::CutPair => {
                 let other = self.any_host();
                 self.network(NetworkFault::Split(vec![vec![id], vec![other]]))
@@ -133,19 +152,48 @@ impl Director<'_> {
         }
     }
 
-    /// What becomes of a node that a trap has frozen in the middle of a step.
-    pub(super) fn strike(&mut self, id: NodeId) -> Verdict {
-        match self.rng.u8(..10) {
-            0 | 1 => return self.crash(id),
-            2 => return self.inflict(Fault::CrashMany),
-            3 => return self.crash(id).and_then(|()| self.start(id)),
-            4 => return self.pass_a_moment(),
-            5 => self.pass_timeouts(1, 3)?,
-            6 | 7 => self.isolate(id)?,
-            _ => self.split()?,
+    pub(super) fn strike(&mut self, id: NodeId, strike: Strike) -> Verdict {
+        match strike {
+            Strike::Crash => return self.crash(id),
+            Strike::CrashMany => return self.inflict(Fault::CrashMany),
+            Strike::Restart => return self.restart(id),
+            Strike::StayFrozen => return self.pass_a_moment(),
+            Strike::Oversleep => self.pass_timeouts(1, 3)?,
+            Strike::Isolate => self.isolate(id)?,
+            Strike::Split => self.split()?,
+            Strike::SplitAndRestart => {
+                self.split()?;
+                self.some_hosts().into_iter().try_for_each(|other| self.restart(other))?;
+            }
+            Strike::CutThenSplit => {
+                let other = self.pick(|host| host.id != id).unwrap_or(id);
+                self.network(NetworkFault::CutOneWay(vec![id], vec![other], EVERY_LINK))?;
+                self.world.apply(Action::Resume(id))?;
+                let moment = self.rng.u64(..self.timeout / 4);
+                self.pass(moment)?;
+                if self.rng.bool() { self.isolate(id)? } else { self.split()? }
+            }
         }
         self.world.apply(Action::Resume(id))?;
         self.pass_a_moment()
+    }
+
+    /// Cuts a quorate representative off just as it takes a write, and lets all others meet.
+    fn depose(&mut self) -> Verdict {
+        let now = self.world.now();
+        let represents =
+            |host: &Host| host.quorate(now).is_some_and(|page| page.status.ring.id.representative == host.id);
+        let id = self.pick(represents).unwrap_or_else(|| self.any_host());
+        self.network(NetworkFault::Resplit(vec![vec![id], self.others(&[id])]))?;
+        if self.rng.percent(70) {
+            self.use_attribute(id)?;
+        }
+        self.pass_timeouts(1, 2)
+    }
+
+    fn restart(&mut self, id: NodeId) -> Verdict {
+        self.crash(id)?;
+        self.start(id)
     }
 
     /// Often a representative or a leader, whose failure is the hardest.
@@ -183,7 +231,9 @@ impl Director<'_> {
     }
 
     fn split(&mut self) -> Verdict {
-        let side = self.some_hosts();
+        let mut side: Vec<NodeId> = self.world.cluster.hosts.ids().collect();
+        self.rng.shuffle(&mut side);
+        side.truncate(self.rng.usize(1..=side.len().div_ceil(2)));
         let sides = vec![self.others(&side), side];
         let afresh = self.rng.percent(75);
         self.network(if afresh { NetworkFault::Resplit(sides) } else { NetworkFault::Split(sides) })
@@ -199,7 +249,7 @@ impl Director<'_> {
                 self.network(NetworkFault::Split(vec![vec![id], cut]))?;
             }
         }
-        if self.rng.bool() && !self.world.is_trapped() { self.pass_timeouts(2, 7) } else { Ok(()) }
+        if self.rng.bool() && !self.world.is_trapped() { self.pass_timeouts(4, 8) } else { Ok(()) }
     }
 
     fn add_noise(&mut self, id: NodeId, noise: Noise) -> Verdict {

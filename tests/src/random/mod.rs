@@ -1,12 +1,11 @@
 //! Random schedules: storms of faults and operations, with calms between them in which the cluster must recover.
-//!
-//! Each seed uses only some kinds of faults, so that rare combinations are not drowned by the common ones.
 
 mod clients;
 mod cluster;
 mod faults;
 mod messages;
 mod operations;
+mod theme;
 
 use std::rc::Rc;
 
@@ -14,8 +13,7 @@ use fastrand::Rng;
 use totem::{Key, NodeId};
 
 use self::clients::Clients;
-use self::faults::Fault;
-use self::operations::Operation;
+use self::theme::{Move, Odds, Theme};
 use crate::Time;
 use crate::check::{Verdict, settling_time};
 use crate::setup::File;
@@ -45,19 +43,10 @@ impl Dice for Rng {
     }
 }
 
-#[derive(Clone, Copy, Debug)]
-enum Move {
-    Fault(Fault),
-    Operation(Operation),
-}
-
 struct Director<'a> {
     world: &'a mut World,
     rng: Rng,
-    /// What this seed draws from, with weights.
-    moves: Vec<(u32, Move)>,
-    /// The share of moves that are followed by a fault in the middle of a step.
-    traps: u32,
+    odds: Odds,
     /// The founding file, and the hosts that it covers.
     founding: Rc<File>,
     founders: usize,
@@ -78,38 +67,20 @@ pub fn play(seed: u64, detail: Detail) -> Outcome {
 pub fn play_prepared(seed: u64, detail: Detail, prepare: impl FnOnce(&mut World)) -> Outcome {
     // Neighbouring seeds of the generator give related draws.
     let mut rng = Rng::with_seed(Rng::with_seed(seed).u64(..));
-    let operated = rng.percent(55);
-    let spares = if operated { rng.weighted(&[(3, 0), (2, 1), (1, 2)]) } else { 0 };
-    let (layout, wire, file) = cluster::draw(&mut rng, spares);
-    let mut moves = Vec::new();
-    moves.extend(Fault::WEIGHTS.map(|(weight, fault)| (weight, Move::Fault(fault))));
-    moves.extend(Operation::WEIGHTS.map(|(weight, op)| (weight * u32::from(operated), Move::Operation(op))));
-    moves.iter_mut().for_each(|(weight, _)| *weight *= rng.weighted(&[(5, 0), (4, 1), (1, 4)]));
-    moves.push((moves.iter().map(|(weight, _)| weight).sum::<u32>() / 3 + 1, Move::Fault(Fault::Repair)));
-
+    let theme = Theme::draw(&mut rng);
+    let spares = theme.spares(&mut rng);
+    let (layout, wire, file) = cluster::draw(&mut rng, theme, spares);
     let mut world = World::new(rng.u64(..), layout.clone(), wire.clone(), file.clone(), detail);
-    world.note(Detail::Story, None, || format!("seed {seed}: {layout:?} {wire:?} {file:?}"));
+    world.note(Detail::Story, None, || format!("seed {seed}: {theme:?} {layout:?} {wire:?} {file:?}"));
     let timeout = world.cluster.timeout;
     world.cluster.sync = timeout / rng.weighted(&[(2, 2_000), (2, 200), (1, 25)]);
     prepare(&mut world);
     conduct(world, |world| {
-        let (traps, clients) = (rng.weighted(&[(1, 0), (2, 25), (2, 70)]), Clients::draw(&mut rng));
+        let (odds, clients) = (theme.odds(&mut rng), Clients::draw(&mut rng));
         let messages = rng.weighted(&[(2, 0), (2, 25), (1, 70)]);
         let (founding, founders) = (Rc::new(file), layout.hosts - spares);
-        Director {
-            world,
-            rng,
-            moves,
-            traps,
-            founding,
-            founders,
-            timeout,
-            clients,
-            messages,
-            old_files: Vec::new(),
-            new_key: None,
-        }
-        .direct()
+        let (old_files, new_key) = (Vec::new(), None);
+        Director { world, rng, odds, founding, founders, timeout, clients, messages, old_files, new_key }.direct()
     })
 }
 
@@ -155,7 +126,7 @@ impl Director<'_> {
 
     fn make_move(&mut self) -> Verdict {
         self.use_groups()?;
-        match self.rng.weighted(&self.moves) {
+        match self.rng.weighted(&self.odds.moves) {
             Move::Fault(fault) => self.with_trap(|director| director.inflict(fault)),
             Move::Operation(operation) => self.with_trap(|director| director.operate(operation)),
         }
@@ -163,17 +134,16 @@ impl Director<'_> {
 
     /// Acts, then either waits a little, or strikes in the middle of what follows.
     fn with_trap(&mut self, act: impl FnOnce(&mut Self) -> Verdict) -> Verdict {
-        if !self.rng.percent(self.traps) {
+        if !self.rng.percent(self.odds.traps) {
             act(self)?;
             return self.pass_a_moment();
         }
-        let (cue, most_skipped) = self.rng.weighted(&[
-            (3, (Cue::AnyStep, 10 * self.founders as u32)),
-            (3, (Cue::InstallsRing, 2)),
-            (1, (Cue::GainsQuorum, 2)),
-            (3, (Cue::StartsWrite, 2 * self.founders as u32)),
-            (3, (Cue::FinishesWrite, 2 * self.founders as u32)),
-        ]);
+        let cue = self.rng.weighted(self.odds.cues);
+        let most_skipped = match cue {
+            Cue::AnyStep => 10 * self.founders as u32,
+            Cue::InstallsRing | Cue::GainsQuorum => 2,
+            Cue::StartsWrite | Cue::FinishesWrite | Cue::ChangesSeats => 2 * self.founders as u32,
+        };
         let skip = [0, self.rng.u32(..=most_skipped)][self.rng.usize(..2)];
         let sent = self.rng.usize(..=self.founders);
         let point = self.rng.weighted(&[
@@ -186,7 +156,10 @@ impl Director<'_> {
         self.serve_clients()?;
         self.world.run_for(self.timeout * 3 / 2 + self.world.cluster.grace)?;
         match self.world.clear_trap() {
-            Some(id) => self.strike(id),
+            Some(id) => {
+                let strike = self.rng.weighted(self.odds.strikes);
+                self.strike(id, strike)
+            }
             None => Ok(()),
         }
     }

@@ -19,6 +19,8 @@ pub enum Operation {
     Add,
     Remove,
     Votes,
+    /// Gives one node a majority of its own, or takes it back: the old and the new quorums need not meet.
+    Crown,
     ExpectedVotes,
     Reload,
     StaleFile,
@@ -29,12 +31,13 @@ pub enum Operation {
 }
 
 impl Operation {
-    pub const WEIGHTS: [(u32, Self); 12] = [
+    pub const WEIGHTS: [(u32, Self); 13] = [
         (6, Self::Leave),
         (2, Self::CancelLeave),
         (8, Self::Add),
         (6, Self::Remove),
-        (12, Self::Votes),
+        (10, Self::Votes),
+(2, Self::Crown),
         (5, Self::ExpectedVotes),
         (10, Self::Reload),
         (3, Self::StaleFile),
@@ -71,6 +74,7 @@ impl Director<'_> {
             Operation::Votes => {
                 Request::SetVotes { id: other, votes: self.rng.weighted(&[(3, 0), (3, 1), (2, 2), (1, 4), (2, 9)]) }
             }
+            Operation::Crown => self.crown(asked, other),
             Operation::ExpectedVotes => {
                 let expected = self.world.cluster.hosts[asked].status(now).map_or(1, |status| status.expected_votes);
                 Request::SetExpectedVotes { votes: self.rng.u32(1..=expected + 2), force: false }
@@ -109,6 +113,17 @@ impl Director<'_> {
             }
         }
         Ok(())
+    }
+
+    fn crown(&mut self, asked: NodeId, other: NodeId) -> Request {
+        let Some(report) = self.world.cluster.hosts[asked].report(self.world.now()) else { return Request::Unblock };
+        match report.nodes.iter().find(|node| node.spec.votes >= report.status.quorum) {
+            Some(crowned) => Request::SetVotes { id: crowned.id, votes: 1 },
+            None => {
+                let id = if self.rng.bool() { report.status.ring.id.representative } else { other };
+                Request::SetVotes { id, votes: report.status.expected_votes }
+            }
+        }
     }
 
     /// Adds a spare host, or one that was removed, after a reset.

@@ -27,6 +27,8 @@ pub enum Cue {
     GainsQuorum,
     StartsWrite,
     FinishesWrite,
+    /// It applies a step of a change of voters.
+    ChangesSeats,
 }
 
 /// How far the step gets.
@@ -54,7 +56,10 @@ impl World {
         match (&mut self.cluster.hosts[id].daemon, input) {
             (Some(daemon), input) if !daemon.paused => {
                 let cue = if matches!(input, Input::Written { .. }) { Cue::FinishesWrite } else { Cue::AnyStep };
+                let seats = self.trap.is_some_and(|trap| trap.cue == Cue::ChangesSeats).then(|| daemon.node.seats());
                 self.handle(id, input);
+                let changed = seats.is_some_and(|seats| seats != self.daemon(id).node.seats());
+                let cue = if changed { Cue::ChangesSeats } else { cue };
                 return self.finish_step(id, cue);
             }
             (Some(daemon), input) if daemon.inbox.len() < SOCKET_BUFFER || !matches!(input, Input::Packet(_)) => {
@@ -139,6 +144,7 @@ impl World {
         let mut point = self.springs(Cue::AnyStep);
         if self.trap.is_some() {
             let cue = match self.cluster.hosts[id].page.as_ref().map(|page| &page.status) {
+                _ if cue == Cue::ChangesSeats => cue,
                 Some(old) if old.ring.id != status.ring.id => Cue::InstallsRing,
                 Some(old) if old.lease.is_none() && status.lease.is_some() => Cue::GainsQuorum,
                 _ => cue,
