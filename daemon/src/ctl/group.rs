@@ -54,7 +54,7 @@ pub fn run(command: Command, context: &Context) -> Outcome {
 }
 
 pub fn join(name: &[u8], context: &Context) -> Result<Group, Error> {
-    Join::new(name).socket(context.socket()).open()
+    Join::new(name).socket(context.socket()).announce_ring(true).open()
 }
 
 fn listen(group: &Group, raw: bool, mut count: Option<u64>, context: &Context) -> anyhow::Result<()> {

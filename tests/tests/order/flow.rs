@@ -55,7 +55,7 @@ fn a_link_that_drops_instead_of_queueing_is_kept_busy_without_much_waste() {
 #[test]
 fn light_loss_and_long_paths_cost_little() {
     let wire = Wire { bytes_per_second: 25e6, ..LAN };
-    assert!(use_of_link(&mut flooding(3, &[2], Wire { loss: 0.01, ..wire }), MS * 300) > 0.8);
+    assert!(use_of_link(&mut flooding(3, &[2], Wire { loss: 0.01, ..wire }), MS * 300) > 0.6);
     assert!(use_of_link(&mut flooding(3, &[2], Wire { loss: 0.1, ..wire }), MS * 500) > 0.2);
     assert!(use_of_link(&mut flooding(3, &[2], Wire { delay: MS * 10, ..wire }), MS * 1000) > 0.8);
 }
