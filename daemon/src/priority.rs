@@ -12,6 +12,17 @@ const WINDOW: Duration = Duration::from_millis(100);
 const HEAVY: Duration = Duration::from_millis(5);
 const LIGHT: Duration = Duration::from_millis(2);
 
+/// Lets the buffers of a flood of messages be used again, where glibc would return each to the kernel and fault in
+/// the next.
+pub fn keep_spare_heap() {
+    #[cfg(target_env = "gnu")]
+    // SAFETY: both calls take only numbers, and change no memory's contents.
+    unsafe {
+        libc::mallopt(libc::M_MMAP_THRESHOLD, 1 << 20);
+        libc::mallopt(libc::M_TRIM_THRESHOLD, 4 << 20);
+    }
+}
+
 /// Keeps each page in memory once it is used, so that neither swap nor a hung disk can stall the daemon.
 pub fn lock_memory() -> bool {
     let Ok((_, hard)) = getrlimit(Resource::RLIMIT_MEMLOCK) else { return false };

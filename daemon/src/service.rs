@@ -181,6 +181,7 @@ struct Parts<'a> {
 /// Starts the other threads, and runs the node on this one.
 fn serve(parts: Parts<'_>, listener: UnixListener) -> anyhow::Result<Exit> {
     let Parts { cli, holder_lock, config, loaded, store, stored, signals } = parts;
+    priority::keep_spare_heap();
     if !priority::lock_memory() {
         info!("running without locked memory, which needs CAP_IPC_LOCK or an unlimited RLIMIT_MEMLOCK");
     }

@@ -13,6 +13,8 @@ const MIN_WINDOW: u64 = 1000;
 const MAX_WINDOW: u64 = 4 << 20;
 /// In bytes a second: the speed that a long path's window may grow to fill.
 const LONG_PATH_RATE: f64 = 200e6;
+/// And the speed that must be expected of a path of which nothing is known.
+const SLOW_LINK_RATE: f64 = 1.25e6;
 /// What was learnt about a path's speed is forgotten after this long without use.
 const MEMORY: Duration = Duration::from_secs(1);
 
@@ -30,7 +32,8 @@ impl Limits {
 
     /// All paths share the representative's link and its socket buffers.
     fn first_window(self) -> u64 {
-        ((32 << 10) / self.members).max(MIN_WINDOW)
+        let harmless = ((self.timeout / 16).as_secs_f64() * SLOW_LINK_RATE) as u64;
+        (harmless / self.members).clamp(MIN_WINDOW, self.largest_window(Duration::ZERO))
     }
 
     fn largest_window(self, round_trip: Duration) -> u64 {
