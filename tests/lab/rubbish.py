@@ -7,8 +7,7 @@ import time
 
 PORT = 5405
 BURST = 100
-TARGET_ID = 1
-ADDRESSEE = slice(32, 36)  # in the packet header
+SENDER, ADDRESSEE = slice(4, 8), slice(32, 36)  # in the packet header
 
 
 def main(own: str, target: str, rate: int, seconds: int) -> None:
@@ -17,12 +16,11 @@ def main(own: str, target: str, rate: int, seconds: int) -> None:
         udp.bind((own, PORT))
         udp.settimeout(10)
         # The members keep calling this host. Their packets, readdressed and damaged, get as far as the seal.
-        real, (sender, _) = udp.recvfrom(2048)
-        while sender == target:
-            real, (sender, _) = udp.recvfrom(2048)
-        real = real[: ADDRESSEE.start] + TARGET_ID.to_bytes(4, "little") + real[ADDRESSEE.stop :]
+        # Which member calls is not known, so each is made to claim node 2 as its sender.
+        real = bytearray(udp.recv(2048))
+        real[SENDER], real[ADDRESSEE] = (2).to_bytes(4, "little"), (1).to_bytes(4, "little")
         places = [dice.randrange(len(real)) for _ in range(500)]
-        packets = [real[:at] + bytes([real[at] ^ dice.randrange(1, 256)]) + real[at + 1 :] for at in places]
+        packets = [bytes([*real[:at], real[at] ^ dice.randrange(1, 256), *real[at + 1 :]]) for at in places]
         packets += [dice.randbytes(dice.randrange(1400)) for _ in range(500)]
         dice.shuffle(packets)
         udp.connect((target, PORT))
