@@ -8,7 +8,7 @@ use crate::RefusalKind::{Conflict, Invalid, TooLarge, WouldLoseQuorum};
 use crate::describe::list;
 use crate::message::Edit;
 use crate::roll::Roll;
-use crate::tally::{self, Tally};
+use crate::tally;
 use crate::{
     Host, MAX_EXPECTED_VOTES, MAX_NAME, MAX_STOP_GRACE, MAX_TOKEN_TIMEOUT, MAX_VOTES, MIN_TOKEN_TIMEOUT, NodeSpec,
     Refusal, Settings, merge,
@@ -58,10 +58,13 @@ pub fn apply(roll: &Roll, edit: &Edit, present: &[NodeId]) -> Result<Roll, Refus
     };
     // A node that is added votes at once, unless its absence would cost the quorum.
     let next = Some(build(false)?)
-        .filter(|next| tally::passes(next, present.iter().copied()))
+        .filter(|next| tally::suffice(next, present.iter().copied()))
         .map_or_else(|| build(true), Ok)?;
-    match Tally::new([&next], present.iter().copied()).passes(|_| true) {
+    match tally::suffice(&next, present.iter().copied()) {
         true => Ok(next),
+        false if next.is_two_node() => {
+            Err(WouldLoseQuorum.because("that makes a two_node pair, whose nodes must both be here"))
+        }
         false => {
             let have: u32 = present.iter().map(|id| next.votes_of(*id)).sum();
             Err(WouldLoseQuorum.because(format!(

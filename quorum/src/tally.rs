@@ -43,25 +43,26 @@ impl Bar {
 #[derive(Clone, Debug)]
 struct Side {
     bar: Bar,
-    /// By position; `None` for a node that the roll does not name.
-    votes: Vec<Option<u32>>,
+    /// By position.
+    votes: Vec<u32>,
+    /// Of all its voters, here or not.
+    active_votes: u32,
     tie_breaker: Option<usize>,
 }
 
 impl Side {
     fn count(&self, set: &impl Fn(usize) -> bool) -> u32 {
         let counted = self.votes.iter().enumerate().filter(|(position, _)| set(*position));
-        counted.fold(0, |sum, (_, votes)| sum.saturating_add(votes.unwrap_or(0)))
+        counted.fold(0, |sum, (_, votes)| sum.saturating_add(*votes))
     }
 
     fn passes(&self, set: &impl Fn(usize) -> bool) -> bool {
         self.bar.is_cleared(self.count(set), self.tie_breaker.is_some_and(set))
     }
 
-    /// Under `two_node` either node passes alone, so only what both have stored is safe.
+    /// Under `two_node` any node with a vote passes alone, so only what each of them has stored is safe.
     fn commits(&self, set: &impl Fn(usize) -> bool) -> bool {
-        let named = || self.votes.iter().enumerate().filter(|(position, votes)| votes.is_some() && set(*position));
-        self.passes(set) && (!self.bar.two_node || named().count() == 2)
+        self.passes(set) && (!self.bar.two_node || self.count(set) == self.active_votes)
     }
 }
 
@@ -75,7 +76,8 @@ impl Tally {
     pub fn new<'a>(rolls: impl IntoIterator<Item = &'a Roll>, nodes: impl Iterator<Item = NodeId> + Clone) -> Self {
         let side = |roll: &Roll| Side {
             bar: roll.bar(),
-            votes: nodes.clone().map(|id| roll.voters.get(&id).map(|voter| voter.votes())).collect(),
+            votes: nodes.clone().map(|id| roll.votes_of(id)).collect(),
+            active_votes: roll.expected_votes() - roll.empty_seats,
             tie_breaker: roll.tie_breaker.and_then(|holder| nodes.clone().position(|id| id == holder)),
         };
         Self { sides: rolls.into_iter().map(side).collect() }
@@ -117,7 +119,7 @@ impl Tally {
     }
 }
 
-/// Whether these nodes, all together, pass the roll.
-pub fn passes(roll: &Roll, nodes: impl Iterator<Item = NodeId> + Clone) -> bool {
-    Tally::new([roll], nodes).passes(|_| true)
+/// Whether these nodes, all together, pass the roll and can commit under it.
+pub fn suffice(roll: &Roll, nodes: impl Iterator<Item = NodeId> + Clone) -> bool {
+    Tally::new([roll], nodes).commits(|_| true)
 }

@@ -42,7 +42,7 @@ pub fn due(rules: &Rules, ring: &Ring, members: &[&Progress], window_has_passed:
         let mut next = roll.clone();
         change(&mut next);
         next.place_tie_breaker(staying);
-        if tally::passes(&next, ring.ids().filter(|id| staying(*id))) {
+        if tally::suffice(&next, ring.ids().filter(|id| staying(*id))) {
             *roll = next;
         }
     };
@@ -58,5 +58,5 @@ pub fn due(rules: &Rules, ring: &Ring, members: &[&Progress], window_has_passed:
             attempt(&mut roll, &|next| drop(next.voters.remove(&id)));
         }
     }
-    (roll != rules.roll && tally::passes(&roll, ring.ids())).then_some(roll)
+    (roll != rules.roll && tally::suffice(&roll, ring.ids())).then_some(roll)
 }

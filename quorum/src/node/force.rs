@@ -50,7 +50,7 @@ impl Node {
     pub(super) fn tend_force(&mut self, now: BootTime) {
         let Some(mut forcing) = self.waiting.force.take() else { return };
         let (id, verdict) = (forcing.id, &self.view.verdict);
-        if self.is_quorate(now) && self.has_adopted() && self.electorate.replica.is_committed() {
+        if self.is_quorate(now) && self.can_commit() && self.has_adopted() && self.electorate.replica.is_committed() {
             // If quorum came back by itself, this is an ordinary change.
             let answer = match forcing.done {
                 Some(lines) => Ok(Some(Reply::Done(lines))),
@@ -68,7 +68,7 @@ impl Node {
             return self.answer(id, Err(refusal));
         }
         let have = self.electorate.replica.stamp();
-        if forcing.done.is_none() && !self.view.passes() && !self.is_frozen() && have >= verdict.stamp {
+        if forcing.done.is_none() && !self.can_commit() && !self.is_frozen() && have >= verdict.stamp {
             match self.force(now, forcing.votes) {
                 Ok(lines) => forcing.done = Some(lines),
                 Err(refusal) => return self.answer(id, Err(refusal)),
@@ -92,15 +92,13 @@ impl Node {
         roll.voters.iter_mut().for_each(|(id, voter)| voter.suspended &= !here(*id));
         edit::set_expected_votes(&mut roll, votes, here)?;
         roll.place_tie_breaker(here);
-        if !tally::passes(&roll, ring.ids().filter(|id| here(*id))) {
+        if !tally::suffice(&roll, ring.ids().filter(|id| here(*id))) {
             let have: u32 = ring.ids().filter(|id| here(*id)).map(|id| roll.votes_of(id)).sum();
             return Err(WouldLoseQuorum.because(format!(
                 "the nodes here that hold the record have {have} votes, too few of {votes}; force expected votes of {}",
                 have.max(1)
             )));
         }
-        // Either of a pair may be quorate, but neither can commit; a forced one must be able to.
-        roll.options.two_node &= !roll.is_two_node() || roll.voters.keys().all(|id| here(*id));
         let lines = describe::changes(&old.roll, &roll);
         let (mark, cluster) = (self.electorate.rng.u64(1..), self.electorate.rng.u64(1..));
         let rules = old.edited(|rules| {
@@ -118,7 +116,7 @@ impl Node {
             None => self.replace_record(now, Record::new(stamp, rules)),
         }
         self.electorate.unblocked = true;
-        self.totem.reconsider(now);
+        self.totem.ask_for_new_ring(now, &self.electorate);
         self.notice(true, format!("quorum was forced: {}", describe::list(&lines)));
         Ok(lines)
     }

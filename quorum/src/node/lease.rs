@@ -76,6 +76,11 @@ impl Node {
         self.view.passes() && self.electorate.replica.stamp().is_of(self.view.ring.id)
     }
 
+    /// False in a ring that fails, and for one node of a `two_node` pair.
+    pub(super) fn can_commit(&self) -> bool {
+        self.view.passes() && self.view.tally.commits(|_| true)
+    }
+
     pub(super) fn refresh_view(&mut self, now: BootTime) {
         if self.has_adopted() || !self.view.passes() {
             self.view.rules = self.electorate.rules().clone();

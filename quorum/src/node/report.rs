@@ -8,7 +8,8 @@ use super::Node;
 use crate::describe::{file_differences, list};
 use crate::message::{Progress, Wishes};
 use crate::roll::Roll;
-use crate::{Absence, NodeReport, Obstacle, Report, Seats, tally, upkeep};
+use crate::tally::Tally;
+use crate::{Absence, NodeReport, Obstacle, Report, Seats, upkeep};
 
 impl Node {
     pub fn report(&self, now: BootTime) -> Report {
@@ -163,7 +164,8 @@ impl Node {
         // Nothing can be handed on while a member is silent, since a change needs them all.
         let all_answer = (0..self.view.ring.members.len()).all(|position| self.totem.is_answering(now, position));
         if all_answer && self.view.rules.next.is_none() {
-            tally::passes(&self.roll_after(stopped, Wishes { stopping: true, leaving: false }), staying.iter().copied())
+            let roll = self.roll_after(stopped, Wishes { stopping: true, leaving: false });
+            Tally::new([&roll], staying.iter().copied()).passes(|_| true)
         } else {
             self.view.rules.tally(staying.iter().copied()).passes(|_| true)
         }

@@ -94,7 +94,7 @@ impl Node {
             Request::Reload { settings, dry_run, by_signal } => {
                 return self.start_reload(now, id, settings, dry_run, by_signal);
             }
-            Request::SetExpectedVotes { votes, force } if !self.is_quorate(now) => {
+            Request::SetExpectedVotes { votes, force } if !self.is_quorate(now) || (force && !self.can_commit()) => {
                 return self.start_force(now, id, votes, force);
             }
             Request::SetExpectedVotes { votes, .. } => Edit::ExpectedVotes(votes),
@@ -116,18 +116,17 @@ impl Node {
         if !self.is_quorate(now) {
             return Err(no_quorum());
         }
-        if !self.view.rules.tally(self.view.ring.ids()).commits(|_| true) {
+        if !self.can_commit() {
             return Err(
-                NoQuorum.because("under two_node this needs both nodes, since the other may be running on its own")
+                NoQuorum.because("under two_node this needs both nodes, since the other may be running on its own; if it is gone for good, \
+                 run `quorumctl expected-votes 1 --force`")
             );
         }
         Ok(())
     }
 
     pub(super) fn start_work(&mut self, now: BootTime, id: RequestId, work: Work) -> Result<Option<Reply>, Refusal> {
-        if !self.is_quorate(now) || self.view.rules.rolls().any(|roll| roll.is_two_node()) {
-            self.check_changeable(now)?;
-        }
+        self.check_changeable(now)?;
         self.submit(id, work);
         Ok(None)
     }

@@ -15,6 +15,8 @@ const ROUND_TRIPS: Time = 8;
 /// Nodes vanished from a quiet ring, and nothing else has happened since.
 struct Crash {
     at: Time,
+    /// Delayed packets may speak for them until then.
+    last_heard: Time,
     gone: Vec<NodeId>,
 }
 
@@ -65,7 +67,8 @@ impl NoGap {
         };
         let gone = self.untouched.iter().flatten().copied().filter(|id| self.survivors.binary_search(id).is_err());
         let gone: Vec<NodeId> = gone.collect();
-        self.crash = (!gone.is_empty() && gone.iter().all(is_gone)).then_some(Crash { at: cluster.now, gone });
+        let (at, last_heard) = (cluster.now, cluster.now.max(cluster.network.drained_at.get()));
+        self.crash = (!gone.is_empty() && gone.iter().all(is_gone)).then_some(Crash { at, last_heard, gone });
         if self.crash.is_none() {
             self.untouched = None;
         }
@@ -73,9 +76,9 @@ impl NoGap {
 
     /// Judges a survivor's page, which has been in force up to now.
     fn judge_failover(&self, cluster: &Cluster, page: &Page) -> Verdict {
-        let Some(Crash { at, gone }) = &self.crash else { return Ok(()) };
+        let Some(Crash { at, last_heard, gone }) = &self.crash else { return Ok(()) };
         let wait = cluster.timeout * 11 / 10 + cluster.grace * 101 / 100;
-        let is_late = cluster.now > at + wait + ROUND_TRIPS * cluster.network.round_trip();
+        let is_late = cluster.now > last_heard + wait + ROUND_TRIPS * cluster.network.round_trip();
         let can_represent = self.survivors.iter().any(|&id| page.status.ring.member(id).is_some_and(|m| !m.witness));
         // A node that restarted may be back, in a later ring.
         let is_back = |id: NodeId| cluster.hosts[id].is_up() && page.status.ring.id.seq > self.ring;

@@ -37,6 +37,11 @@ impl Disk {
         Stored::from_entries(contents.entries).map_err(|error| error.to_string())
     }
 
+    /// The disk as a snapshot of the host would keep it.
+    pub fn snapshot(&self) -> Self {
+        Self { file: self.file.clone(), ..Self::default() }
+    }
+
     pub fn bytes(&self) -> Option<&[u8]> {
         self.file.as_deref()
     }

@@ -1,5 +1,6 @@
 //! The switch between the hosts, and its faults.
 
+use std::cell::Cell;
 use std::net::SocketAddr;
 use std::time::Duration;
 
@@ -80,6 +81,8 @@ pub struct Network {
     ports: PerNode<Port>,
     mtu: usize,
     pub multicast_dropped: bool,
+    /// When the last of the packets sent so far arrives, echoes aside.
+    pub drained_at: Cell<Time>,
     pub names_broken: bool,
 }
 
@@ -88,7 +91,16 @@ impl Network {
         let hosts = layout.hosts;
         let cuts = PerNode::new(hosts, |_| PerNode::new(hosts, |_| 0));
         let ports = PerNode::new(hosts, |_| Port::default());
-        Self { layout, mtu: wire.mtu, wire, cuts, ports, multicast_dropped: false, names_broken: false }
+        Self {
+            layout,
+            mtu: wire.mtu,
+            wire,
+            cuts,
+            ports,
+            multicast_dropped: false,
+            drained_at: Cell::new(0),
+            names_broken: false,
+        }
     }
 
     pub fn apply(&mut self, fault: &NetworkFault) {
@@ -183,6 +195,7 @@ impl Network {
         let mut carry = |to: NodeId, link: u8| {
             let Some(delay) = self.delay(from, to, link, rng) else { return };
             agenda.post(now + delay, source, to, bytes);
+            self.drained_at.set(self.drained_at.get().max(now + delay));
             if self.wire.echoes > 0 && rng.u32(..1000) < self.wire.echoes {
                 agenda.post(now + delay + rng.u64(..=nanos(self.wire.echo_delay)), source, to, bytes);
             }

@@ -319,6 +319,8 @@ impl<P: Policy> Totem<P> {
         let Some(asker) = self.peers.get(&origin.node).map(|peer| peer.incarnation) else { return };
         let position = self.member_position(origin.node);
         let its_ring = ping.standing.ring;
+        // Every member has committed to this ring, so an ask from before that is an old packet.
+        let asks = ping.asks && ping.standing.committed >= self.ring.id.seq;
         self.note_standing(now, origin.node, ping.standing);
         self.pass_install_on(now, origin.node, None);
         if ping.multicast && position.is_some() && its_ring == self.ring.id {
@@ -330,7 +332,7 @@ impl<P: Policy> Totem<P> {
         if ping.seeking {
             self.note_seeker(now, origin.node);
         }
-        let promised = position.filter(|&position| ping.asks && self.promises.may_give(position, its_ring.seq));
+        let promised = position.filter(|&position| asks && self.promises.may_give(position, its_ring.seq));
         if let Some(position) = promised {
             self.promises.give(position, now + self.offer.binds_for());
         }
