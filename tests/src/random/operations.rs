@@ -37,7 +37,7 @@ impl Operation {
         (8, Self::Add),
         (6, Self::Remove),
         (10, Self::Votes),
-(2, Self::Crown),
+        (2, Self::Crown),
         (5, Self::ExpectedVotes),
         (10, Self::Reload),
         (3, Self::StaleFile),

@@ -190,8 +190,7 @@ impl<P: Policy> Totem<P> {
         if self.stopped {
             return false;
         }
-        // In a large ring, few but the carrier answer a stranger's call to all.
-        let unaddressed = self.carrier.is_some() || self.transport.rng.usize(..self.ring.members.len()) < 12;
+        let unaddressed = self.answers_calls_to_all(now);
         let promised = |id| {
             let peer = self.peers.get(&id).filter(|peer| peer.stopped_at.is_none())?;
             let position = self.ring.position(id).filter(|&at| self.ring.members[at].incarnation == peer.incarnation);

@@ -1,19 +1,24 @@
 //! Pings: to find absent nodes, to learn whom this node reaches, and to ask for promises directly.
 
+use std::cmp::Reverse;
 use std::ops::Bound;
 use std::time::Duration;
 
 use super::Totem;
-use super::wire::{Message, Ping, Pong};
+use super::wire::{Message, Ping, Pong, Score};
 use crate::transport::{Origin, Route};
 use crate::{BootTime, Held, NodeId, Policy};
 
 /// However long the timeout, a healed partition is noticed within this time.
 const LONGEST_PROBE_GAP: Duration = Duration::from_millis(250);
 const FIRST_PROBE_GAP: Duration = Duration::from_millis(4);
-/// How many absent nodes are called at a time by the carrier of a ring, and by anyone else.
-const CARRIER_SWEEP: usize = 64;
-const MEMBER_SWEEP: usize = 8;
+/// With more nodes than this, calls to outsiders are rationed, or a cold start would drown in n² probes.
+const CROWD: usize = 16;
+/// In a crowd: how many outsiders are called at a time by the best candidate that a node knows, if that is itself
+/// with a ring, or itself alone; and by anyone else.
+const LEADING_RATION: usize = 64;
+const LONE_RATION: usize = 8;
+const LESSER_RATION: usize = 2;
 /// Members test their paths to one another, for `status`, with one ping in this many rounds.
 const ROUNDS_PER_SURVEY: u32 = 8;
 const MAX_UNREACHED: usize = 8;
@@ -35,8 +40,11 @@ pub struct Probing {
     stray_since: Option<BootTime>,
     next_ask_at: BootTime,
     multicast_heard_at: BootTime,
+    /// A better candidate than this node, and until when it is taken to be at work.
+    outshone_by: Option<(NodeId, BootTime)>,
     /// Where each rotation through the nodes goes on.
     absent_cursor: Option<NodeId>,
+    caller_cursor: usize,
     gather_cursor: usize,
     ask_cursor: usize,
     survey_rounds: u32,
@@ -54,7 +62,9 @@ impl Probing {
             stray_since: None,
             next_ask_at: now,
             multicast_heard_at: now,
+            outshone_by: None,
             absent_cursor: None,
+            caller_cursor: 0,
             gather_cursor: 0,
             ask_cursor: 0,
             survey_rounds: 0,
@@ -74,6 +84,7 @@ impl Probing {
     pub fn begin_ring(&mut self, now: BootTime, timeout: Duration) {
         (self.gathering_until, self.stray_since, self.multicast_heard_at) = (BootTime(0), None, now);
         self.unreached.clear();
+        self.outshone_by = None;
         self.next_at = self.next_at.min(now + (timeout / 10).min(LONGEST_PROBE_GAP));
     }
 
@@ -141,37 +152,37 @@ impl<P: Policy> Totem<P> {
         let gathering = self.probing.is_gathering(now);
         let seeking = carrying || gathering || !self.ring_passes;
 
+        let (leading, ration) = (self.leads_the_search(now), self.ration(now));
         let mut targets = Vec::new();
-        let mut being_admitted = false;
         for (&id, peer) in self.peers.iter().filter(|(_, peer)| peer.stopped_at.is_none()) {
-            let answers = peer.answered_within(now, timeout);
             let wanted = match self.member_position(id) {
                 Some(position) => !carrying && now < peer.seeking_until && !self.carrier_hears(now, position),
-                None => now < peer.seeking_until || (seeking && answers),
+                None => now < peer.seeking_until || (seeking && peer.answered_within(now, timeout)),
             };
-            if wanted {
-                targets.push(id);
-                being_admitted |=
-                    answers && peer.standing.as_ref().is_some_and(|it| self.is_far_larger(it.score.members));
-            }
+            targets.extend(wanted.then_some(id));
         }
+        if targets.len() > ration {
+            let chosen = rotate(&mut self.probing.caller_cursor, targets.len(), ration, |_| true);
+            targets = chosen.into_iter().map(|at| targets[at]).collect();
+        }
+        targets.extend(self.better_candidate(now).filter(|_| carrying));
         if gathering && !carrying {
             let count = self.ring.members.len();
             let others = rotate(&mut self.probing.gather_cursor, count, (count / 4).max(32), |at| at != self.position);
             targets.extend(others.into_iter().map(|position| self.ring.members[position].id));
         }
         if seeking {
-            let most = if carrying && self.ring.members.len() > 1 { CARRIER_SWEEP } else { MEMBER_SWEEP };
-            self.sweep_absent(most, &mut targets);
+            self.sweep_absent(ration, &mut targets);
         }
         targets.sort_unstable();
         targets.dedup();
         self.ping(now, &targets, if seeking { Purpose::Seek } else { Purpose::Survey }, policy);
 
         // A node that has just started calls often at first, since its peers may be starting too.
-        let (usual, age) = ((timeout / 10).min(LONGEST_PROBE_GAP), now - self.probing.started_at);
-        let young = age < usual && carrying && !being_admitted;
-        if young {
+        let usual = if leading || !self.is_in_crowd() { (timeout / 10).min(LONGEST_PROBE_GAP) } else { timeout / 10 };
+        let age = now - self.probing.started_at;
+        let young = age < usual && leading;
+        if young && !self.is_in_crowd() {
             self.beacon(now, policy);
         }
         let gap = if young { age.clamp(FIRST_PROBE_GAP.min(usual), usual) } else { usual };
@@ -183,9 +194,38 @@ impl<P: Policy> Totem<P> {
         self.forget_strangers(now);
     }
 
-    /// Such a ring will admit this node; this node need not learn its way to each member.
-    fn is_far_larger(&self, members: u16) -> bool {
-        usize::from(members) > 8 + 2 * self.ring.members.len()
+    fn is_in_crowd(&self) -> bool {
+        self.transport.contacts.len() > CROWD
+    }
+
+    /// In a crowd, the best candidate finds the others; they need not find each other.
+    fn better_candidate(&self, now: BootTime) -> Option<NodeId> {
+        self.probing.outshone_by.filter(|(_, until)| now < *until && self.is_in_crowd()).map(|(id, _)| id)
+    }
+
+    fn leads_the_search(&self, now: BootTime) -> bool {
+        self.carrier.is_some() && self.better_candidate(now).is_none()
+    }
+
+    fn ration(&self, now: BootTime) -> usize {
+        match (self.is_in_crowd(), self.leads_the_search(now), self.ring.members.len()) {
+            (false, ..) => CROWD,
+            (true, false, _) => LESSER_RATION,
+            (true, true, 1) => LONE_RATION,
+            (true, true, _) => LEADING_RATION.max(self.transport.contacts.len() / 5),
+        }
+    }
+
+    /// Whether to answer a stranger's call to many. Besides those that lead a search, a dozen or so do.
+    pub(super) fn answers_calls_to_all(&mut self, now: BootTime) -> bool {
+        self.leads_the_search(now) || self.transport.rng.usize(..=self.transport.contacts.len()) <= 12
+    }
+
+    fn note_rival(&mut self, now: BootTime, score: Score) {
+        let Reverse(candidate) = score.candidate;
+        if score > self.candidacy.score && !self.ring.contains(candidate) {
+            self.probing.outshone_by = Some((candidate, now + self.timeout() / 3));
+        }
     }
 
     fn sweep_absent(&mut self, most: usize, targets: &mut Vec<NodeId>) {
@@ -255,7 +295,7 @@ impl<P: Policy> Totem<P> {
 
     /// Calls to the multicast group, which both finds unlisted nodes and shows members that the group works.
     pub(super) fn beacon(&mut self, now: BootTime, policy: &P) {
-        if self.transport.multicast.is_some() {
+        if self.transport.multicast.is_some() && (self.ring.members.len() > 1 || self.leads_the_search(now)) {
             let standing = self.standing(now, policy);
             self.encode(&Message::Ping(Ping { sent: now.0, asks: false, seeking: true, multicast: true, standing }));
             self.transport.multicast(&self.scratch);
@@ -307,11 +347,12 @@ impl<P: Policy> Totem<P> {
         let timeout = self.timeout();
         let Some(peer) = self.peers.get_mut(&id) else { return };
         let newly = now >= std::mem::replace(&mut peer.seeking_until, now + timeout / 2);
-        if newly && self.carrier.is_some() {
+        if newly && self.leads_the_search(now) {
             // Its whole side of a healed partition may be there: call them all, so that one ring change merges them.
             self.probing.wake(now);
         } else {
-            self.probing.next_at = self.probing.next_at.min(now + timeout / 20);
+            let soon = if self.is_in_crowd() && !self.ring.contains(id) { timeout / 10 } else { timeout / 20 };
+            self.probing.next_at = self.probing.next_at.min(now + soon);
         }
     }
 
@@ -321,12 +362,13 @@ impl<P: Policy> Totem<P> {
         let its_ring = ping.standing.ring;
         // Every member has committed to this ring, so an ask from before that is an old packet.
         let asks = ping.asks && ping.standing.committed >= self.ring.id.seq;
+        self.note_rival(now, ping.standing.score);
         self.note_standing(now, origin.node, ping.standing);
         self.pass_install_on(now, origin.node, None);
         if ping.multicast && position.is_some() && its_ring == self.ring.id {
             return self.probing.multicast_heard_at = now;
         }
-        if ping.multicast && self.carrier.is_none() && self.transport.rng.usize(..self.ring.members.len()) >= 12 {
+        if ping.multicast && !self.answers_calls_to_all(now) {
             return;
         }
         if ping.seeking {
@@ -350,25 +392,26 @@ impl<P: Policy> Totem<P> {
         if let (Some(position), Some(terms)) = (position, pong.promise) {
             self.promises.hold(position, Held::dated(sent, terms));
         }
-        let (its_carrier, far_larger) =
-            (pong.standing.ring.representative, self.is_far_larger(pong.standing.score.members));
+        let Reverse(its_candidate) = pong.standing.score.candidate;
+        self.note_rival(now, pong.standing.score);
+        let leading = self.leads_the_search(now);
         let was_reached = self.peers.get(&id).is_some_and(|peer| peer.is_reached(now, timeout));
         let first = self.note_answer(now, origin, now - sent, Some(now - sent));
         self.note_standing(now, id, pong.standing);
         let Some(peer) = self.peers.get(&id) else { return };
         let (proving, carrying) = (peer.is_proving(), self.carrier.is_some());
-        if position.is_none() && carrying && !was_reached {
+        if position.is_none() && leading && !was_reached {
             self.candidacy.await_joiners(now, timeout, self.ring.members.len());
             self.probing.next_at = self.probing.next_at.min(now + (timeout / 10).min(LONGEST_PROBE_GAP));
         }
         // Probes go back to back until the path has proved itself, so a sound one is ready in four round trips.
         let awaited = first || !peer.is_being_probed(now, timeout);
-        if awaited && proving && (position.is_some() || (carrying && !far_larger)) {
+        if awaited && proving && (position.is_some() || leading) {
             self.ping(now, &[id], if carrying { Purpose::Seek } else { Purpose::Survey }, policy);
         }
         let unmet = |id| self.peers.get(&id).is_none_or(|peer| peer.stopped_at.is_some());
-        if first && carrying && position.is_none() && its_carrier != self.me.id && unmet(its_carrier) {
-            self.ping(now, &[its_carrier], Purpose::Seek, policy);
+        if first && carrying && position.is_none() && its_candidate != self.me.id && unmet(its_candidate) {
+            self.ping(now, &[its_candidate], Purpose::Seek, policy);
         }
     }
 }
