@@ -45,6 +45,7 @@ fn a_stall_has_its_length_and_the_loss_its_true_time() {
     let resumed = SystemTime::now();
     cluster.signal(3, Signal::SIGCONT);
     await_story(&cluster, 3, "history", &["QUORUM LOST", "STALLED", "quorate with"]);
+    await_story(&cluster, 3, "why", &["this daemon did not run for", "$ quorumctl history"]);
     let lines = cluster.ctl_ok(3, "--json history");
     let entries: Vec<HistoryEntry> = lines.lines().map(|line| serde_json::from_str(line).unwrap()).collect();
     assert!(entries.iter().any(|it| matches!(it.event, HistoryEvent::Stalled { length_ms: 1500.. })), "{lines}");

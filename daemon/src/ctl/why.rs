@@ -6,7 +6,7 @@ mod arithmetic;
 use std::collections::BTreeMap;
 use std::time::{Duration, SystemTime};
 
-use quorumd_ipc::{NodeReport, Reason, Report};
+use quorumd_ipc::{Client, History, HistoryEvent, NodeReport, Reason, Report};
 use serde::Serialize;
 
 use super::context::printable;
@@ -18,6 +18,8 @@ use advice::Step;
 
 /// Past this many, nodes with one cause share a line; `--json` has each.
 const MAX_SINGLY: usize = 8;
+const RECENT_ENTRIES: usize = 20;
+const RECENT: Duration = Duration::from_secs(300);
 const LINE_WIDTH: usize = 76;
 /// How much of its history is shown for a daemon that gives no answer.
 const LAST_WORDS: usize = 3;
@@ -43,7 +45,9 @@ struct Absent<'a> {
 }
 
 pub fn run(context: &Context) -> Outcome {
-    let report = context.connect().and_then(|mut client| client.report()).inspect_err(|_| last_words(context))?;
+    let ask = |mut client: Client| Ok((client.history(Some(RECENT_ENTRIES))?, client.report()?));
+    let (history, report) = context.connect().and_then(ask).inspect_err(|_| last_words(context))?;
+    let stall = recent_stall(&history);
     let explanation = Explanation {
         node_id: report.status.node_id,
         quorate: report.status.quorate,
@@ -51,8 +55,8 @@ pub fn run(context: &Context) -> Outcome {
         obstacle: report.obstacle.as_ref(),
         arithmetic: arithmetic::rows(&report),
         absent: report.nodes.iter().filter_map(|node| absent(node, &report)).collect(),
-        warnings: warnings(&report),
-        next: advice::steps(&report),
+        next: advice::steps(&report, stall.is_some()),
+        warnings: stall.into_iter().chain(warnings(&report)).collect(),
     };
     context.show(&explanation, || render(&explanation, &report))?;
     Ok(exit_code(&report.status))
@@ -65,6 +69,16 @@ fn last_words(context: &Context) {
             context.note(&format!("  {}  {}", timestamp(entry.time()), describe(&entry.event)));
         }
     }
+}
+
+/// A node that stalls finds fault with all the others, so this comes first.
+fn recent_stall(history: &History) -> Option<String> {
+    let recent = history.entries.iter().filter(|entry| entry.time().elapsed().is_ok_and(|age| age < RECENT));
+    let stalls = recent.filter_map(|entry| match entry.event {
+        HistoryEvent::Stalled { length_ms } => Some((length_ms, entry.time())),
+        _ => None,
+    });
+    stalls.max().map(|(ms, at)| format!("this daemon did not run for {:.2}s, until {}", ms as f64 / 1e3, timestamp(at)))
 }
 
 fn summary(report: &Report) -> String {
@@ -101,7 +115,8 @@ fn render(explanation: &Explanation<'_>, report: &Report) -> String {
     for same in by_cause.values() {
         if same.len() > MAX_SINGLY {
             let ids = Vec::from_iter(same.iter().map(|node| node.id));
-            absent.push(vec![format!("{}, such as {}: {}", nodes(&ids), same[0].id, same[0].text)]);
+            absent.push(vec![format!("{}, all like this one:", nodes(&ids))]);
+            absent.push(vec![format!("  node {}", report.label(same[0].id)), same[0].text.clone()]);
         } else {
             absent.extend(same.iter().map(|node| vec![format!("node {}", report.label(node.id)), node.text.clone()]));
         }

@@ -55,7 +55,7 @@ impl Screen {
     pub fn draw(&mut self, frame: &mut Frame<'_>) {
         let (report, area) = (&self.sample.report, frame.area());
         let warnings = warning_lines(report);
-        let fixed = HEADING_LINES + warnings.len() as u16 + LEAST_EVENT_LINES + 1;
+        let fixed = HEADING_LINES + warnings.len() as u16 + LEAST_EVENT_LINES.min(area.height / 4) + 1;
         let table_lines = area.height.saturating_sub(fixed).max(3).min(report.nodes.len() as u16 + 2);
         let parts = [Length(HEADING_LINES), Length(table_lines), Length(warnings.len() as u16), Fill(1), Length(1)];
         let [heading, table, alerts, events, footer] = Layout::vertical(parts).areas(area);

@@ -21,16 +21,20 @@ fn step(text: impl Into<String>, command: impl Into<String>) -> Step {
 }
 
 /// The safe steps come first.
-pub fn steps(report: &Report) -> Vec<Step> {
+pub fn steps(report: &Report, stalled: bool) -> Vec<Step> {
     let mut by_cause: BTreeMap<&str, Vec<u32>> = BTreeMap::new();
     for node in &report.nodes {
         node.absence.iter().for_each(|absence| by_cause.entry(&absence.cause).or_default().push(node.spec.id));
     }
+    let misaddressed = report.ignored.iter().filter(|ignored| ignored.reason.cause == "misaddressed");
+    by_cause.extend(misaddressed.filter_map(|ignored| Some(("misaddressed", vec![ignored.claimed_id?]))));
     let duplicates = report.ignored.iter().filter(|ignored| ignored.reason.cause == "duplicate_id");
     for id in duplicates.filter_map(|ignored| ignored.claimed_id) {
         by_cause.entry("duplicate_id").or_insert(vec![id]);
     }
-    let mut steps: Vec<_> = by_cause.iter().filter_map(|(cause, ids)| for_absence(cause, ids, report)).collect();
+    let own = "This host was paused, swapping or overloaded lately. See how often:";
+    let mut steps = Vec::from_iter(stalled.then(|| step(own, "quorumctl history")));
+    steps.extend(by_cause.iter().filter_map(|(cause, ids)| for_absence(cause, ids, report)));
     if !report.file_differences.is_empty() {
         steps.push(step("See what applying this host's file would change:", "quorumctl reload --dry-run"));
     }
@@ -68,6 +72,10 @@ fn for_absence(cause: &str, ids: &[u32], report: &Report) -> Option<Step> {
                 "This cluster is {:?}. On {them}, compare the name, and correct it or the port:",
                 report.cluster.name
             ),
+            format!("quorumctl check {}", crate::config::DEFAULT_PATH),
+        ),
+        "misaddressed" => step(
+            format!("Compare the addresses in this host's file with those on {them}:"),
             format!("quorumctl check {}", crate::config::DEFAULT_PATH),
         ),
         "wrong_version" => step(
