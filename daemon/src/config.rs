@@ -41,6 +41,8 @@ pub struct ConfigFile {
     pub path: PathBuf,
     pub document: Document,
     pub warnings: Vec<Diagnostic>,
+    /// Of a corosync.conf: each key but the secret, with its value as written.
+    pub corosync_keys: Vec<(String, String)>,
 }
 
 impl ConfigFile {
@@ -55,17 +57,17 @@ impl ConfigFile {
     }
 
     fn from_source(source: &Source) -> Result<Self, Error> {
-        let (document, places, mut warnings) = if crate::import::is_corosync_conf(&source.text) {
+        let (document, places, mut warnings, corosync_keys) = if crate::import::is_corosync_conf(&source.text) {
             let mut import = crate::import::Import::from_source(source)?;
             import.document.key_file.get_or_insert_with(|| "authkey".into());
-            (import.document, import.places, import.notes)
+            (import.document, import.places, import.notes, import.keys)
         } else {
             let read = syntax::parse(&source.text).and_then(|tree| read::document(&tree));
             let (document, places) = read.map_err(|problem| source.error(problem))?;
-            (document, places, Vec::new())
+            (document, places, Vec::new(), Vec::new())
         };
         warnings.extend(source.cross_check(&document, &places)?);
-        Ok(Self { path: source.path.clone(), document, warnings })
+        Ok(Self { path: source.path.clone(), document, warnings, corosync_keys })
     }
 
     /// A relative `key_file` starts from the config's folder.

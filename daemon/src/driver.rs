@@ -187,6 +187,9 @@ impl Driver {
                 self.resolve_hosts(now);
             }
             Command::Sockets(sockets) => self.sockets = sockets,
+            Command::Note { to, note } => self.node.send_note(now, &to, note),
+            Command::OwnAddresses(answer) => _ = answer.send(self.sockets.own_addresses()),
+            Command::GroupsSettled(answer) => _ = answer.send(self.node.order().is_entered()),
             Command::Ping(answer) => _ = answer.send(()),
         }
     }
@@ -238,6 +241,7 @@ impl Driver {
             let _ = self.disk.send(write);
         }
         changes.extend((!attrs.is_empty()).then_some(Change::Attrs(attrs)));
+        changes.extend(std::iter::from_fn(|| self.node.poll_note()).map(|(from, note)| Change::Note { from, note }));
         changes.into_iter().for_each(|change| self.publisher.tell(change));
         answers.into_iter().for_each(|(asker, answer)| _ = asker.send(answer));
         if let Some(report) = self.narrator.state(&self.node, now, changed) {

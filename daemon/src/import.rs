@@ -24,6 +24,7 @@ pub struct Import {
     /// How long corosync keeps a stalled node under this file.
     pub corosync_stall: Duration,
     pub(crate) places: Places,
+    pub(crate) keys: Vec<(String, String)>,
 }
 
 impl Import {
@@ -54,7 +55,9 @@ impl Import {
             let help = "those users and groups may change the cluster; anyone may read its state";
             notes.push(source.warning(Problem::new("`uidgid` becomes [access]", help)));
         }
-        Ok(Self { document, notes, corosync_stall: translation.stall, places })
+        let public = conf.entries.iter().filter(|entry| entry.path != "totem.key");
+        let keys = public.map(|entry| (entry.path.clone(), entry.value.clone())).collect();
+        Ok(Self { document, notes, corosync_stall: translation.stall, places, keys })
     }
 }
 

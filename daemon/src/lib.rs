@@ -2,6 +2,7 @@
 
 pub mod clock;
 pub mod config;
+mod corosync;
 pub mod ctl;
 mod demo;
 mod dns;

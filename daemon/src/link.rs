@@ -42,6 +42,15 @@ pub enum Command {
     Rebind(Vec<Address>),
     /// From the network thread: the sockets to use from now on.
     Sockets(Sockets),
+    /// For other daemons of the ring; it may be lost.
+    Note {
+        to: Vec<NodeId>,
+        note: Vec<u8>,
+    },
+    /// The address that each link is bound to.
+    OwnAddresses(oneshot::Sender<Vec<Option<IpAddr>>>),
+    /// Whether group members have been told of the present ring.
+    GroupsSettled(oneshot::Sender<bool>),
     /// Answered at once, to show that the loop runs.
     Ping(oneshot::Sender<()>),
 }
@@ -58,6 +67,11 @@ pub enum Change {
     Attrs(Vec<AttrChange>),
     /// The nodes, votes or options changed; a line each, for people.
     Settings(Vec<String>),
+    /// From another daemon of the ring.
+    Note {
+        from: NodeId,
+        note: Vec<u8>,
+    },
     /// The queue overflowed, so changes were lost here.
     Missed,
     /// The last one: the process ends as soon as the server returns, or shortly regardless.
@@ -224,7 +238,7 @@ impl Link {
         self.shared.ring();
     }
 
-    async fn ask<T>(&self, command: impl FnOnce(oneshot::Sender<T>) -> Command) -> Result<T, Gone> {
+    pub async fn ask<T>(&self, command: impl FnOnce(oneshot::Sender<T>) -> Command) -> Result<T, Gone> {
         let (sender, answer) = oneshot::channel();
         self.send(command(sender)).await?;
         answer.await.map_err(|_| Gone)

@@ -34,6 +34,10 @@ impl Sockets {
         self.links.iter().flatten().chain(&self.group).map(|bound| &bound.socket)
     }
 
+    pub fn own_addresses(&self) -> Vec<Option<std::net::IpAddr>> {
+        self.links.iter().map(|link| link.first().map(|bound| bound.address.ip())).collect()
+    }
+
     /// Whether a packet is this daemon's own multicast, come back.
     pub fn is_own(&self, from: SocketAddr) -> bool {
         self.group.is_some()

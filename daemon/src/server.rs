@@ -4,6 +4,7 @@ mod access;
 mod attrs;
 mod changes;
 mod connection;
+mod corosync;
 mod holders;
 mod hub;
 mod inbox;
@@ -29,6 +30,7 @@ use access::{Accounts, Peer};
 use holders::Holders;
 use hub::Hub;
 pub use inbox::parse_request;
+pub(crate) use outbox::line;
 pub use view::snapshot;
 
 /// How many requests of users who may only read can be with the protocol thread at once. A report or a listing
@@ -57,6 +59,7 @@ struct Server {
     history: Archive,
     holders: Rc<Holders>,
     accounts: Accounts,
+    corosync: crate::corosync::Service,
     guest_reads: Semaphore,
 }
 
@@ -64,6 +67,7 @@ struct Server {
 pub fn run(Setup { listener, link, changes, config, page, history, holder_lock }: Setup) -> io::Result<()> {
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     let (hub, accounts) = (Hub::new(link.clone(), changes), Accounts::new()?);
+    let corosync = crate::corosync::Service::new(link.clone(), config.clone());
     let holders = Holders::new(link.clone(), holder_lock);
     let server = Rc::new(Server {
         link,
@@ -73,12 +77,15 @@ pub fn run(Setup { listener, link, changes, config, page, history, holder_lock }
         history,
         holders,
         accounts,
+        corosync,
         guest_reads: Semaphore::new(GUEST_READS),
     });
     listener.set_nonblocking(true)?;
     LocalSet::new().block_on(&runtime, async {
         task::spawn_local(accept(UnixListener::from_std(listener)?, server.clone()));
-        server.hub.run().await;
+        let shared = server.clone();
+        task::spawn_local(async move { shared.corosync.run().await });
+        server.hub.run(|change| server.corosync.observe(change)).await;
         // The last answers are ready: let their connections send them.
         tokio::time::sleep(Duration::from_millis(1)).await;
         Ok(())
@@ -108,7 +115,7 @@ async fn accept(listener: UnixListener, server: Rc<Server>) {
 }
 
 /// Why a request failed, as the client is to hear it.
-struct Refused(Refusal);
+pub(crate) struct Refused(Refusal);
 
 impl From<Refusal> for Refused {
     fn from(refusal: Refusal) -> Self {

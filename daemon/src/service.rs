@@ -26,8 +26,7 @@ use crate::{clock, demo, history, holder_lock, link, listener, log, metrics, pri
 
 /// Starting again would not help; `EX_CONFIG` in sysexits.h. The units do not restart on it.
 const NEEDS_A_PERSON: u8 = 78;
-const EXIT_STATUS: &str =
-    "Exit status: 0 stopped or removed, 1 failed, 2 usage, 78 the config, key or state needs attention.";
+const EXIT_STATUS: &str = "Exit status: 0 stopped or removed, 1 failed, 2 usage, 69 killed by a peer, 78 the config, key or state needs attention.";
 /// Each try may ask the name server for every node, so the pause grows from the first of these to the second.
 const LOCATE_PAUSES: (Duration, Duration) = (Duration::from_millis(50), Duration::from_millis(500));
 

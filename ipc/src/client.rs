@@ -40,7 +40,7 @@ fn age(status: &mut Status, asked_ns: u64) {
 /// A blocking connection to the local daemon.
 #[derive(Debug)]
 pub struct Client {
-    wire: Wire,
+    pub(crate) wire: Wire,
     timeout: Option<Duration>,
     page: Option<Page>,
 }

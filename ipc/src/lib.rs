@@ -20,6 +20,8 @@
 
 mod client;
 pub mod clock;
+#[doc(hidden)]
+pub mod corosync;
 mod error;
 pub mod group;
 mod history;
@@ -27,6 +29,7 @@ mod hold;
 mod message;
 mod page;
 mod report;
+mod thread;
 mod wait;
 mod watch;
 mod wire;
@@ -40,6 +43,8 @@ pub use hold::{Claim, Hold};
 pub use message::*;
 pub use page::{Lease, Page, PageWriter, Snapshot};
 pub use report::*;
+#[doc(hidden)]
+pub use thread::spawn_unseen;
 pub use watch::{AsyncAttrWatch, AsyncWatch, AttrWatch, Watch};
 
 pub const DEFAULT_SOCKET: &str = "/run/quorumd/quorumd.sock";

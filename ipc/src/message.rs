@@ -69,6 +69,11 @@ pub enum Request {
         #[serde(default)]
         prefix: String,
     },
+    /// For the stand-in for corosync's C libraries.
+    #[doc(hidden)]
+    Corosync {
+        call: crate::corosync::Call,
+    },
     /// Answered with [`Added`].
     Add {
         node: NodeSpec,
@@ -203,6 +208,9 @@ pub struct Status {
     pub node_id: u32,
     pub ring_id: RingId,
     pub members: Vec<u32>,
+    /// Those of the members that are witnesses.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub witnesses: Vec<u32>,
     pub quorate: bool,
     pub expected_votes: u32,
     pub total_votes: u32,

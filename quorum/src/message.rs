@@ -18,6 +18,8 @@ pub enum Message {
         cluster: u64,
         stamp: Stamp,
     },
+    /// For the daemon.
+    Note(Vec<u8>),
     /// Counts only between members of that ring, while the receiver has committed to no later one.
     InRing(RingId, RingMessage),
 }

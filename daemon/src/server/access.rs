@@ -22,7 +22,7 @@ const OWN_FILES: u64 = 128;
 /// The credentials that the client had when it connected, from the kernel.
 pub struct Peer {
     pub uid: u32,
-    gids: Vec<u32>,
+    pub gids: Vec<u32>,
     /// It is root, or the daemon's own user.
     owner: bool,
 }

@@ -14,7 +14,7 @@ use super::holders::Holder;
 use super::hub::{Subscription, Topic};
 use super::inbox::Inbox;
 use super::outbox::{Outbox, line};
-use super::{LARGE_READ, Refused, Server, attrs, changes, view};
+use super::{LARGE_READ, Refused, Server, attrs, changes, corosync, view};
 use crate::link::Command;
 
 /// The longest line of a user who may only read.
@@ -27,7 +27,7 @@ struct Connection<'a> {
     status_watch: Option<Subscription<'a>>,
     attr_watch: Option<Subscription<'a>>,
     page_sent: bool,
-    /// The protocol thread has taken the socket over.
+    /// The protocol thread, or the client itself, has taken the socket over.
     handed_over: bool,
     holder: Option<Holder>,
 }
@@ -82,6 +82,7 @@ impl<'a> Connection<'a> {
     /// Judged anew each time, so that a reload takes rights away from open connections too.
     fn may_change(&self) -> bool {
         self.peer.may_change(&self.server.config.borrow().allowed)
+            || self.server.corosync.grants(self.peer.uid, &self.peer.gids)
     }
 
     /// The server, for a request that changes something.
@@ -162,6 +163,9 @@ impl<'a> Connection<'a> {
                 self.answer(&listing);
                 watch.release_after(known_up_to);
                 self.attr_watch = Some(watch);
+            }
+            Request::Corosync { call } => {
+                self.handed_over = !corosync::serve(self.changer()?, &self.outbox, call).await?;
             }
             Request::Add { node } => self.answer(&changes::add(self.changer()?, node).await?),
             Request::Remove { node } => {

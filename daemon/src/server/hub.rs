@@ -52,8 +52,9 @@ impl Hub {
     }
 
     /// Returns when the protocol thread has ended.
-    pub async fn run(&self) {
+    pub async fn run(&self, observe: impl Fn(&Change)) {
         while let Some(change) = poll_fn(|context| self.changes.borrow_mut().poll_recv(context)).await {
+            observe(&change);
             match change {
                 Change::Status { status, joined, left } => {
                     let change = LazyCell::new(|| {
@@ -68,7 +69,7 @@ impl Hub {
                     self.latest.replace(status.clone());
                 }
                 Change::Attrs(changes) => changes.iter().for_each(|change| self.tell_attr(change)),
-                Change::Settings(_) => {}
+                Change::Settings(_) | Change::Note { .. } => {}
                 Change::Missed => {
                     let why = RefusalKind::TooSlow.because("changes came faster than they could be told; watch anew");
                     self.watchers.take().values().for_each(|watcher| watcher.outbox.close_because(&why));

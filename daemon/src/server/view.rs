@@ -39,6 +39,7 @@ pub fn status(status: &Status, now: BootTime) -> ipc::Status {
         node_id: status.node_id.get(),
         ring_id: ring_id(status.ring.id),
         members: status.ring.ids().map(NodeId::get).collect(),
+        witnesses: status.ring.members.iter().filter(|member| member.witness).map(|member| member.id.get()).collect(),
         quorate: lease.is_some(),
         expected_votes: status.expected_votes,
         total_votes: status.total_votes,

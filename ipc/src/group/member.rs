@@ -73,6 +73,11 @@ impl Group {
         self.connection.insist(None, || self.try_flush())
     }
 
+    /// As `flush`, but fails with [`Error::Full`] after that long.
+    pub fn flush_timeout(&self, timeout: Duration) -> Result<()> {
+        self.connection.insist(Instant::now().checked_add(timeout), || self.try_flush())
+    }
+
     fn try_flush(&self) -> Result<()> {
         self.connection.outbox.flush().map_err(|error| self.connection.explain(error))
     }

@@ -10,7 +10,6 @@ use std::time::{Duration, Instant};
 
 use bytes::{Buf, BytesMut};
 use nix::poll::{PollFd, PollFlags, poll};
-use nix::sys::signal::{SigSet, SigmaskHow};
 
 use super::frame;
 use crate::{Error, Result};
@@ -140,11 +139,8 @@ impl Outbox {
             self.work.notify_one();
             return Ok(());
         }
-        // The host program's signals must not land on a thread that it does not know of.
-        let (outbox, mask) = (self.clone(), SigSet::all().thread_swap_mask(SigmaskHow::SIG_SETMASK)?);
-        let thread = thread::Builder::new().name("quorumd-send".into()).spawn(move || outbox.write_leftovers());
-        mask.thread_set_mask()?;
-        state.thread = Some(thread?);
+        let outbox = self.clone();
+        state.thread = Some(crate::spawn_unseen("quorumd-send", move || outbox.write_leftovers())?);
         Ok(())
     }
 

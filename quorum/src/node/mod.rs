@@ -4,6 +4,7 @@ mod addresses;
 mod force;
 mod lease;
 mod lifecycle;
+mod notes;
 mod replicate;
 mod report;
 mod requests;
@@ -67,6 +68,7 @@ pub struct Node {
     /// The rules last asked for, and when they may be asked for again.
     rules_asked: (u64, BootTime),
     events: VecDeque<Event>,
+    notes: VecDeque<(NodeId, Vec<u8>)>,
     deadline: BootTime,
 }
 
@@ -114,6 +116,7 @@ impl Node {
             started_at: now,
             rules_asked: (0, now),
             events: VecDeque::new(),
+            notes: VecDeque::new(),
             deadline: now,
         };
         node.saver.local.horizon = Some(horizon);
@@ -277,6 +280,7 @@ impl Node {
                 self.totem.reconsider(now);
             }
             Message::Removed { cluster, stamp } => self.handle_removal_notice(now, cluster, stamp),
+            Message::Note(note) => self.handle_note(from, note),
             Message::InRing(ring, message) => {
                 if let Some(position) =
                     self.totem.member_position(from).filter(|_| ring == self.view.ring.id && !self.is_frozen())

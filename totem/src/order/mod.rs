@@ -112,6 +112,11 @@ impl Order {
         self.epoch.ring.member(self.me).is_some_and(|me| me.witness)
     }
 
+    /// Whether all that the last ring change brought has been delivered.
+    pub fn is_entered(&self) -> bool {
+        matches!(self.phase, Phase::Entered)
+    }
+
     pub fn timeout(&self) -> Duration {
         self.epoch.star.limits.timeout
     }
