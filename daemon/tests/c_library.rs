@@ -1,0 +1,199 @@
+//! The stand-in for corosync's libraries, called as C would, on real daemons. tests/lab/clients compares the two.
+
+pub mod common;
+
+use std::mem::MaybeUninit;
+use std::os::fd::BorrowedFd;
+use std::process::Command;
+use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::{env, slice, thread};
+
+use common::{Cluster, PATIENCE, eventually};
+use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
+use nix::sys::signal::Signal;
+use quorumd_corosync::abi::{Context, Handle, Out};
+use quorumd_corosync::code::Code;
+use quorumd_corosync::{cfg::*, cmap::*, cpg::*, quorum::*, votequorum::*};
+
+const ONE: u32 = 1;
+const BLOCKING: u32 = 3;
+const NONBLOCKING: u32 = 4;
+const CHANGES: u32 = 2;
+
+/// What the callbacks were told.
+static HEARD: Mutex<Vec<String>> = Mutex::new(Vec::new());
+
+fn hear(line: String) {
+    HEARD.lock().unwrap().push(line);
+}
+
+fn heard() -> Vec<String> {
+    std::mem::take(&mut HEARD.lock().unwrap())
+}
+
+/// The library finds its daemon by the environment, so the tests take turns.
+#[allow(unsafe_code)]
+fn on_first_node(start: impl FnOnce() -> Cluster) -> (Cluster, MutexGuard<'static, ()>) {
+    static TURN: Mutex<()> = Mutex::new(());
+    let turn = TURN.lock().unwrap_or_else(PoisonError::into_inner);
+    let cluster = start();
+    // SAFETY: all other threads of this program use the environment only through std, which locks it.
+    unsafe { env::set_var(quorumd_ipc::SOCKET_VARIABLE, cluster.path(1, "socket")) };
+    heard();
+    (cluster, turn)
+}
+
+#[allow(unsafe_code)]
+#[track_caller]
+fn get<T>(call: impl FnOnce(Out<T>) -> Code) -> T {
+    let mut out = MaybeUninit::uninit();
+    assert_eq!(call(Some(&mut out)), Code::Ok);
+    // SAFETY: a call that succeeds has written its result.
+    unsafe { out.assume_init() }
+}
+
+#[allow(unsafe_code)]
+fn items<T: Copy>(start: *const T, len: usize) -> Vec<T> {
+    // SAFETY: a callback's array has the length that comes with it.
+    unsafe { slice::from_raw_parts(start, len) }.to_vec()
+}
+
+#[allow(unsafe_code)]
+fn shows(fd: i32, timeout: PollTimeout) -> PollFlags {
+    // SAFETY: the descriptor lives as long as its handle.
+    let mut fds = [PollFd::new(unsafe { BorrowedFd::borrow_raw(fd) }, PollFlags::POLLIN)];
+    poll(&mut fds, timeout).unwrap();
+    fds[0].revents().unwrap()
+}
+
+extern "C" fn on_quorum(_: Handle, quorate: u32, _: u64, count: u32, members: *mut u32) {
+    hear(format!("{quorate} {:?}", items(members, count as usize)));
+}
+
+fn track_quorum() -> Handle {
+    let quorum = get(|out| quorum_initialize(out, Some(&Some(on_quorum)), Some(&mut MaybeUninit::uninit())));
+    assert_eq!(quorum_trackstart(quorum, CHANGES), Code::Ok);
+    quorum
+}
+
+#[test]
+fn all_symbols_and_versions_are_there() {
+    let library = env::current_exe().unwrap().with_file_name("libquorumd_corosync.so");
+    let list = |flag| common::said(&Command::new("readelf").args(["-W", flag]).arg(&library).output().unwrap());
+    assert_eq!(
+        list("--dyn-syms").lines().filter(|line| line.contains(" FUNC ") && !line.contains(" UND ")).count(),
+        103
+    );
+    assert_eq!(list("--version-info").matches("Name: COROSYNC_").count(), 5);
+}
+
+#[test]
+fn a_frozen_daemons_lease_lapses_and_a_dead_one_hangs_up() {
+    let (mut cluster, _turn) = on_first_node(|| Cluster::running(1));
+    let (quorum, late_reader) = (track_quorum(), track_quorum());
+    let fd = get(|out| quorum_fd_get(quorum, out));
+    assert_eq!((shows(fd, PollTimeout::ZERO), quorum_dispatch(quorum, ONE)), (PollFlags::POLLIN, Code::Ok));
+    assert_eq!(heard(), ["1 [1]"]);
+    cluster.signal(1, Signal::SIGSTOP);
+    assert_eq!(shows(fd, PATIENCE.try_into().unwrap()), PollFlags::POLLIN);
+    assert_eq!([quorum, late_reader].map(|handle| quorum_dispatch(handle, ONE)), [Code::Ok; 2]);
+    assert_eq!((heard(), get(|out| quorum_getquorate(quorum, out))), (vec!["0 [1]".to_owned(); 2], 0));
+    assert_eq!(
+        (shows(fd, PollTimeout::ZERO), quorum_dispatch(quorum, NONBLOCKING)),
+        (PollFlags::empty(), Code::TryAgain)
+    );
+    cluster.signal(1, Signal::SIGCONT);
+    assert_eq!((quorum_dispatch(quorum, ONE), heard()), (Code::Ok, vec!["1 [1]".to_owned()]));
+    cluster.kill(1);
+    assert_eq!((quorum_dispatch(quorum, BLOCKING), heard().pop()), (Code::Library, Some("0 [1]".to_owned())));
+    assert!(shows(fd, PATIENCE.try_into().unwrap()).contains(PollFlags::POLLHUP));
+    assert_eq!(quorum_getquorate(quorum, Some(&mut MaybeUninit::uninit())), Code::Library);
+    assert_eq!([quorum_finalize(quorum), quorum_finalize(quorum)], [Code::Ok, Code::BadHandle]);
+    assert_eq!(cmap_initialize(Some(&mut MaybeUninit::uninit())), Code::Library);
+}
+
+#[test]
+fn witnesses_vote_unseen_and_nothing_forces_quorum() {
+    let (mut cluster, _turn) = on_first_node(|| Cluster::with(3, |it| it.replace("\"n2\"", "\"n2\"\nwitness = true")));
+    cluster.start(&[1, 2, 3]);
+    cluster.await_quorum(&[1, 2, 3]);
+    assert_eq!((quorum_dispatch(track_quorum(), ONE), heard()), (Code::Ok, vec!["1 [1, 3]".to_owned()]));
+    let (cmap, votes) = (get(|out| cmap_initialize(out)), get(|out| votequorum_initialize(out, None)));
+    assert_eq!(get(|out| cmap_get_uint32(cmap, c"nodelist.node.1.nodeid".into(), out)), 3);
+    assert_eq!(cmap_get_uint32(cmap, c"nodelist.node.2.nodeid".into(), None), Code::NotExist);
+    assert_eq!(votequorum_getinfo(votes, 2, None), Code::NotExist);
+    assert_eq!(get(|out| votequorum_getinfo(votes, 0, out)).total_votes, 3);
+    let cfg = get(|out| corosync_cfg_initialize(out, None));
+    assert_eq!([2, 3].map(|id| corosync_cfg_kill_node(cfg, id, c"a test".into())), [Code::NotExist, Code::Ok]);
+    assert_eq!(cluster.await_exit(3).code(), Some(69));
+    cluster.kill(2);
+    cluster.await_status(1, |status| status.members == [1]);
+    assert_eq!(votequorum_setexpected(votes, 1), Code::FailedOperation);
+    cluster.await_log(1, "quorumctl expected-votes 1 --force");
+    assert!(!cluster.status(1).unwrap().quorate);
+}
+
+#[test]
+fn a_reload_reaches_trackers_and_other_hosts() {
+    extern "C" fn on_key(_: Handle, _: Handle, event: i32, _: *const u8, new: NotifyValue, _: NotifyValue, _: Context) {
+        hear(format!("{event} {}", items(new.data, new.len).escape_ascii()));
+    }
+    let (cluster, _turn) = on_first_node(|| Cluster::running(2));
+    let cmap = get(|out| cmap_initialize(out));
+    get(|out| cmap_track_add(cmap, c"nodelist.node.1.name".into(), 7, Some(on_key), 0, out));
+    cluster.edit(1, "\"n2\"", "\"birch\"");
+    assert_eq!(corosync_cfg_reload_config(get(|out| corosync_cfg_initialize(out, None))), Code::Ok);
+    assert_eq!((cmap_dispatch(cmap, ONE), heard()), (Code::Ok, vec![r"2 birch\x00".to_owned()]));
+    cluster.await_log(2, "reloaded");
+}
+
+#[test]
+fn a_tracking_client_can_refuse_a_shutdown() {
+    extern "C" fn refuse(handle: Handle, _: u32) {
+        corosync_cfg_replyto_shutdown(handle, 0);
+    }
+    let (mut cluster, _turn) = on_first_node(|| Cluster::running(1));
+    let [voter, asker] = [(); 2].map(|()| get(|out| corosync_cfg_initialize(out, Some(&Some(refuse)))));
+    assert_eq!([voter, asker].map(|handle| corosync_cfg_trackstart(handle, 0)), [Code::Ok; 2]);
+    let voting = thread::spawn(move || corosync_cfg_dispatch(voter, BLOCKING));
+    assert_eq!(corosync_cfg_try_shutdown(asker, 0), Code::Busy);
+    assert_eq!((corosync_cfg_finalize(voter), voting.join().unwrap()), (Code::Ok, Code::BadHandle));
+    assert_eq!(corosync_cfg_try_shutdown(asker, 0), Code::Ok);
+    assert_eq!(cluster.await_exit(1).code(), Some(0));
+}
+
+#[test]
+fn a_member_that_joins_again_misses_nothing() {
+    extern "C" fn on_message(_: Handle, _: &Name, _: u32, _: u32, data: *mut u8, len: usize) {
+        hear(format!("{} at {}", items(data, len).escape_ascii(), data.addr() % 8));
+    }
+    type List = *const quorumd_corosync::cpg::Address;
+    extern "C" fn on_change(
+        _: Handle,
+        _: &Name,
+        _: List,
+        members: usize,
+        _: List,
+        left: usize,
+        _: List,
+        joined: usize,
+    ) {
+        hear(format!("{members} -{left} +{joined}"));
+    }
+    let (_cluster, _turn) = on_first_node(|| Cluster::running(1));
+    let callbacks = quorumd_corosync::cpg::Callbacks { message: Some(on_message), change: Some(on_change) };
+    let (cpg, name) = (get(|out| cpg_initialize(out, Some(&callbacks))), Name::new(b"group\0"));
+    let send = |text: &[u8]| cpg_mcast_joined(cpg, 2, [Part { base: text.into(), len: text.len() }][..].into(), 1);
+    assert_eq!(
+        [send(b"early"), cpg_join(cpg, Some(&name)), cpg_join(cpg, Some(&name))],
+        [Code::NotExist, Code::Ok, Code::Exist]
+    );
+    assert_eq!([send(b"one"), send(b"two"), cpg_leave(cpg, Some(&name))], [Code::Ok; 3]);
+    eventually(|| Some(cpg_join(cpg, Some(&name))).filter(|code| *code == Code::Ok).ok_or("leaving"));
+    let fd = get(|out| cpg_fd_get(cpg, out));
+    for _ in 0..5 {
+        assert_eq!((shows(fd, PATIENCE.try_into().unwrap()), cpg_dispatch(cpg, ONE)), (PollFlags::POLLIN, Code::Ok));
+    }
+    assert_eq!(heard(), ["1 -0 +1", "one at 0", "two at 0", "0 -1 +0", "1 -0 +1"]);
+    assert_eq!((shows(fd, PollTimeout::ZERO), cpg_finalize(cpg)), (PollFlags::empty(), Code::Ok));
+}
