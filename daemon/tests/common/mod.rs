@@ -194,7 +194,7 @@ impl Cluster {
     pub fn await_status(&self, id: u32, holds: impl Fn(&Status) -> bool) -> Status {
         eventually(|| match self.status(id) {
             Ok(status) if holds(&status) => Ok(status),
-            other => Err(other),
+            other => Err(format!("{other:?}")),
         })
     }
 
