@@ -5,10 +5,10 @@ use std::process::ExitCode;
 use std::time::{Duration, Instant};
 use std::{fs, io};
 
-use clap::Parser;
+use clap::{Parser, ValueEnum};
 use quorumd_tests::sweep::{Outcome, Sweep};
 use quorumd_tests::timeline::Detail;
-use quorumd_tests::{random, scale, scenario};
+use quorumd_tests::{fuzz, random, scale, scenario};
 
 /// Runs the shipping node under seeded faults, with a checker for each guarantee.
 #[derive(Parser)]
@@ -33,6 +33,9 @@ struct Args {
     /// Play these scenario files, or folders of them, in place of random schedules
     #[arg(long, num_args = 1..)]
     scenario: Vec<PathBuf>,
+    /// Feed mutated input to the nodes of random schedules
+    #[arg(long)]
+    fuzz: Option<fuzz::Target>,
     /// Measure clusters of these sizes in place of random schedules
     #[arg(long, num_args = 1.., value_parser = clap::value_parser!(u16).range(3..=totem::MAX_NODES as i64))]
     scale: Vec<u16>,
@@ -95,11 +98,13 @@ fn main() -> io::Result<ExitCode> {
     }
     for &nodes in &args.scale {
         let detail = if args.verbose > 0 { args.detail() } else { Detail::Nothing };
-        let (figures, outcome) = scale::measure(nodes.into(), args.multicast, args.seed.unwrap_or(args.from), detail);
-        figures.iter().for_each(|figure| println!("{figure}"));
-        passed &= show(&outcome);
+        let seed = args.seed.unwrap_or(args.from);
+        passed &= show(&scale::measure(nodes.into(), args.multicast, seed, detail, |figure| println!("{figure}")));
     }
-    if args.scenario.is_empty() && args.scale.is_empty() {
+    if let Some((target, name)) = args.fuzz.and_then(|target| Some((target, target.to_possible_value()?))) {
+        let flags = format!("--fuzz {} ", name.get_name());
+        passed &= args.run(&flags, 1000, |seed, detail| fuzz::play(target, seed, detail));
+    } else if args.scenario.is_empty() && args.scale.is_empty() {
         passed = args.run("", 1000, random::play);
     }
     Ok(if passed { ExitCode::SUCCESS } else { ExitCode::FAILURE })

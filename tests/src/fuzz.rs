@@ -51,7 +51,7 @@ const NUMBERS: [&[u8]; 6] = [
     &[0xff, 0xff, 0xff, 0xff, 0xff, 0xff, 0xff, 0xff, 0xff, 1],
 ];
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
 pub enum Target {
     /// Damaged packets from a stranger with no key. Every guarantee must still hold.
     OutsideTheSeal,

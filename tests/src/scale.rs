@@ -36,16 +36,15 @@ impl fmt::Display for Figure {
 
 struct Bench<'a> {
     world: &'a mut World,
-    figures: &'a mut Vec<Figure>,
+    tell: &'a mut dyn FnMut(Figure),
 }
 
 /// The bounds are those for real daemons, with the timeout at one second.
-pub fn measure(nodes: usize, multicast: bool, seed: u64, detail: Detail) -> (Vec<Figure>, Outcome) {
+pub fn measure(nodes: usize, multicast: bool, seed: u64, detail: Detail, mut tell: impl FnMut(Figure)) -> Outcome {
     let layout = Layout { multicast, ..Layout::new(nodes) };
-    let mut figures = Vec::new();
-    let outcome = conduct(World::new(seed, layout, Wire::default(), File::new(nodes), detail), |world| {
+    conduct(World::new(seed, layout, Wire::default(), File::new(nodes), detail), |world| {
         let (forming, failover) = (3 * SECOND, 1_300 * MILLISECOND);
-        let mut bench = Bench { world, figures: &mut figures };
+        let mut bench = Bench { world, tell: &mut tell };
         let (last, minority) = (node(nodes), (1..=nodes * 2 / 5).map(node));
         bench.time("cold start", forming, (1..=nodes).map(node), Action::Start)?;
         bench.idle()?;
@@ -58,8 +57,7 @@ pub fn measure(nodes: usize, multicast: bool, seed: u64, detail: Detail) -> (Vec
         bench.time("a member stops", failover, [last], Action::Stop)?;
         bench.time("it rejoins", forming, [last], Action::Start)?;
         bench.time("two fifths crash", failover, minority, Action::Kill)
-    });
-    (figures, outcome)
+    })
 }
 
 impl Bench<'_> {
@@ -69,7 +67,7 @@ impl Bench<'_> {
         let (after, nodes) = (self.world.counts, self.world.cluster.network.layout.hosts);
         let (packets, bytes) = (after.packets - before.packets, after.bytes - before.bytes);
         let (took, rings) = (self.world.now() - began, after.rings - before.rings);
-        self.figures.push(Figure { what, nodes, took, packets, bytes, rings });
+        (self.tell)(Figure { what, nodes, took, packets, bytes, rings });
         Ok(())
     }
 

@@ -42,8 +42,16 @@ fn a_seed_replays_exactly() {
 }
 
 #[test]
+fn members_that_crash_together_cost_one_ring_change_and_a_few_packets_each() {
+    let mut last = None;
+    let outcome = scale::measure(60, false, 0, Detail::Nothing, |figure| last = Some(figure));
+    let figure = last.unwrap();
+    assert!(outcome.failure.is_none() && figure.rings == 1 && figure.packets < 45 * 60, "{figure}");
+}
+
+#[test]
 fn a_larger_cluster_keeps_the_time_bounds() {
     for multicast in [false, true] {
-        sweep("24 nodes", 1, |seed, detail| scale::measure(24, multicast, seed, detail).1);
+        sweep("24 nodes", 1, |seed, detail| scale::measure(24, multicast, seed, detail, drop));
     }
 }

@@ -262,7 +262,9 @@ impl<P: Policy> Totem<P> {
                     if peer.is_poor_for(now, timeout) {
                         poor.push(*member);
                     }
-                    self.candidacy.plan_by(silent_at);
+                    // Members that failed together fall silent moments apart, and must not each restart the attempt.
+                    let pause = if self.attempt.is_some() { timeout / 100 } else { Duration::ZERO };
+                    self.candidacy.plan_by(silent_at.max(now + pause));
                     None
                 }
             };

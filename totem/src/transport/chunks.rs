@@ -9,14 +9,16 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 
 use super::SAFE_PAYLOAD;
-use crate::{NodeId, fingerprint};
+use crate::{MAX_NODES, NodeId, fingerprint};
 
 const PIECE: usize = SAFE_PAYLOAD - 32;
 const WINDOW: usize = 32;
 /// Above a record with all the attributes that it may hold.
 pub const MAX_CONTROL_MESSAGE: usize = 40 << 20;
 const MAX_BYTES_EACH_WAY: usize = 2 * MAX_CONTROL_MESSAGE;
-const MAX_TRANSFERS: usize = 64;
+const MAX_OUTGOING: usize = 64;
+/// Every peer may send at once. Transfers that displaced each other would ask for their pieces again without end.
+const MAX_INCOMING: usize = 2 * MAX_NODES;
 
 #[derive(Serialize, Deserialize)]
 pub enum Chunk<'a> {
@@ -70,8 +72,8 @@ pub enum Progress {
     Whole(Vec<u8>),
 }
 
-fn make_room<T>(queue: &mut VecDeque<T>, wanted: usize, size: impl Fn(&T) -> usize) {
-    while queue.len() >= MAX_TRANSFERS || queue.iter().map(&size).sum::<usize>() + wanted > MAX_BYTES_EACH_WAY {
+fn make_room<T>(queue: &mut VecDeque<T>, most: usize, wanted: usize, size: impl Fn(&T) -> usize) {
+    while queue.len() >= most || queue.iter().map(&size).sum::<usize>() + wanted > MAX_BYTES_EACH_WAY {
         if queue.pop_front().is_none() {
             return;
         }
@@ -84,7 +86,7 @@ impl Chunks {
         if let Some(kept) = self.outgoing.iter().find(|kept| *kept.bytes == *bytes) {
             return kept.message;
         }
-        make_room(&mut self.outgoing, bytes.len(), |kept| kept.bytes.len());
+        make_room(&mut self.outgoing, MAX_OUTGOING, bytes.len(), |kept| kept.bytes.len());
         let message = fingerprint(bytes);
         self.outgoing.push_back(Outgoing { message, bytes: bytes.into(), offered_to: Vec::new() });
         message
@@ -132,7 +134,7 @@ impl Chunks {
         }
         let known = self.incoming.iter().position(|partial| (partial.from, partial.message) == (from, message));
         let place = known.unwrap_or_else(|| {
-            make_room(&mut self.incoming, length, |partial| partial.bytes.len());
+            make_room(&mut self.incoming, MAX_INCOMING, length, |partial| partial.bytes.len());
             let missing = length.div_ceil(PIECE);
             let (bytes, have) = (vec![0; length], vec![false; missing]);
             self.incoming.push_back(Incoming { from, message, bytes, have, missing, complete_below: 0 });
@@ -164,6 +166,20 @@ impl Chunks {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn interleaved_messages_from_a_thousand_senders_all_arrive() {
+        let (mut sender, mut receiver) = (Chunks::default(), Chunks::default());
+        let senders = || (1..=1000).filter_map(NodeId::new);
+        let message = sender.keep(&[7; 2 * PIECE]);
+        let pieces = sender.offer(message, senders().next().unwrap()).unwrap();
+        for nth in 0..2 {
+            for from in senders() {
+                let progress = receiver.handle(from, pieces.iter().nth(nth).unwrap());
+                assert_eq!(matches!(progress, Progress::Whole(_)), nth == 1);
+            }
+        }
+    }
 
     #[test]
     fn a_large_message_crosses_a_path_that_loses_half_of_all_packets() {
