@@ -14,6 +14,7 @@ use crate::check::{Failure, Verdict, fail};
 use crate::timeline::Detail;
 use crate::world::{Counts, World};
 
+#[derive(Default)]
 pub struct Outcome {
     pub failure: Option<Box<Failure>>,
     pub counts: Counts,

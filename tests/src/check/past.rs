@@ -66,7 +66,7 @@ impl Past {
 
     /// Whether G1 and G4 do not cover a claim of quorum.
     pub fn waives(&self, status: &Status) -> bool {
-        let by_two_node = self.two_node && status.quorum == 1 && status.expected_votes > 1;
+        let by_two_node = self.two_node && status.quorum == 1;
         let by_force = self.force.as_ref().is_some_and(|force| status.ring.ids().any(|id| !force.side.contains(&id)));
         self.split_brain_allowed || by_two_node || by_force
     }

@@ -185,7 +185,7 @@ impl Director<'_> {
         let until = self.world.now() + span;
         while self.world.now() < until && !self.world.is_trapped() {
             self.serve_clients()?;
-            self.world.run_for(self.rng.u64(1..2 * self.timeout).min(until - self.world.now()))?;
+            self.world.run_for(self.rng.u64(1..2 * self.timeout).min(until.saturating_sub(self.world.now())))?;
         }
         Ok(())
     }
