@@ -91,6 +91,22 @@ impl NoGap {
     }
 }
 
+/// Where paths fail so that no node reaches all, some ring must leave out a sound node. This one may be it, if a node
+/// that does not reach it reaches as many votes as any that does.
+fn is_outvoted(cluster: &Cluster, id: NodeId) -> bool {
+    let Some(rules) = Rules::of(&cluster.hosts[id], cluster.now) else { return false };
+    let up = || cluster.hosts.iter().filter(|host| host.is_up());
+    let best = |with_it: bool| {
+        let hubs =
+            up().filter(|hub| !hub.file.witnesses.contains(&hub.id) && cluster.network.is_clean(hub.id, id) == with_it);
+        let reaches =
+            hubs.map(|hub| up().map(|host| host.id).filter(|&to| cluster.network.is_clean(hub.id, to)).collect());
+        let votes = |reach: Vec<NodeId>| reach.iter().filter_map(|id| rules.listed.get(id)).sum::<u32>();
+        reaches.filter(|reach: &Vec<NodeId>| rules.passes(reach)).map(votes).max()
+    };
+    best(false).is_some() && best(false) >= best(true)
+}
+
 impl Checker for NoGap {
     fn acted(&mut self, cluster: &Cluster, _: &Past, action: &Action) {
         if let Action::Resume(_) = action {
@@ -132,7 +148,12 @@ impl Checker for NoGap {
                 || matches!(&report.obstacle, Some(Obstacle::SickDisks(ids)) if ids.iter().any(is_sick))
         });
         let can_represent = survivors.iter().any(|&id| previous.status.ring.member(id).is_some_and(|m| !m.witness));
-        if can_represent && !is_excused && past.force.is_none() && Rules::surely_pass(cluster, &survivors) {
+        if can_represent
+            && !is_excused
+            && !is_outvoted(cluster, id)
+            && past.force.is_none()
+            && Rules::surely_pass(cluster, &survivors)
+        {
             let (survivors, status) = (spans(survivors), describe_status(&page.status));
             return fail("G2 gap", format!("{survivors} are well and reach each other, yet node {id} has {status}"));
         }

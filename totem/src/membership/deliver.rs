@@ -26,11 +26,8 @@ impl<P: Policy> Totem<P> {
             }
         }
         while let Some(id) = self.order.poll_stuck() {
-            // One that answers nothing at all is about to be dropped as silent, and may return without a penalty.
-            if self.peers.get(&id).is_some_and(|peer| peer.answered_within(now, self.timeout() / 2)) {
-                self.shun(now, id);
-                self.deadline = self.deadline.min(now);
-            }
+            self.shun(now, id);
+            self.deadline = self.deadline.min(self.candidacy.deadline());
         }
         false
     }

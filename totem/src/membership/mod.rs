@@ -382,10 +382,12 @@ impl<P: Policy> Totem<P> {
         }
     }
 
-    /// Leaves a member out for a while, because it holds the others up.
+    /// Leaves a member out for a while, because it holds the others up. That is no fault of one that was out of reach
+    /// until lately: it will catch up, or be dropped as silent.
     pub fn shun(&mut self, now: BootTime, id: NodeId) {
-        let until = now + self.timeout() * 3 + self.offer.grace();
-        if let Some(peer) = self.peers.get_mut(&id) {
+        let timeout = self.timeout();
+        let until = now + timeout * 3 + self.offer.grace();
+        if let Some(peer) = self.peers.get_mut(&id).filter(|peer| peer.has_kept_answering(now, timeout)) {
             peer.shunned_until = until;
             self.candidacy.plan_by(now);
         }

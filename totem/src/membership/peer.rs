@@ -20,6 +20,8 @@ pub struct Peer<C> {
     /// When the oldest unanswered probe went.
     probed_at: Option<BootTime>,
     pub answered_at: Option<BootTime>,
+    /// When it last answered after half a timeout of silence.
+    resumed_at: BootTime,
     /// When the path last became good or poor.
     quality_since: BootTime,
     good: bool,
@@ -44,6 +46,7 @@ impl<C> Peer<C> {
             answers: 0,
             probed_at: None,
             answered_at: None,
+            resumed_at: BootTime(0),
             quality_since: BootTime(0),
             good: false,
             trusted_at: BootTime(0),
@@ -72,6 +75,9 @@ impl<C> Peer<C> {
         let shown = if probe_age < timeout / 8 { now } else { now - probe_age };
         if !self.answered_within(now, timeout) {
             self.quality_since = now;
+        }
+        if !self.answered_within(now, timeout / 2) {
+            self.resumed_at = now;
         }
         (self.answered_at, self.trusted_at) = (Some(now), self.trusted_at.max(shown));
         let awaited = self.probed_at.take().is_some();
@@ -109,6 +115,10 @@ impl<C> Peer<C> {
 
     pub fn answered_within(&self, now: BootTime, span: Duration) -> bool {
         self.answered_at.is_some_and(|at| now < at + span)
+    }
+
+    pub fn has_kept_answering(&self, now: BootTime, timeout: Duration) -> bool {
+        self.answered_within(now, timeout / 2) && now >= self.resumed_at + timeout / 2
     }
 
     /// Whether it answered most recent probes.

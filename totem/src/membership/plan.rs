@@ -111,7 +111,7 @@ impl<P: Policy> Totem<P> {
         ids.retain(|id| !assessment.refused.contains(id));
         let theirs = ids.iter().filter_map(|id| self.peers.get(id)?.standing.as_ref());
         let votes = theirs.fold(P::weight(&policy.card(now)), |sum, it| sum.saturating_add(P::weight(&it.card)));
-        let incumbent = if self.ring.id.representative == self.me.id { self.ring.members.len() as u16 } else { 0 };
+        let incumbent = if self.ring.id.representative == self.me.id { self.ring.members.len() as u16 - 1 } else { 0 };
         let (passes, keeps_leader, candidate) = (assessment.passes, assessment.keeps_leader, Reverse(self.me.id));
         let score = Score { passes, votes, members: ids.len() as u16, keeps_leader, incumbent, candidate };
         Side { ids, assessment, score }
@@ -133,7 +133,8 @@ impl<P: Policy> Totem<P> {
     fn is_available(&self, now: BootTime, id: NodeId, peer: &Peer<P::Card>) -> bool {
         let Some(standing) = &peer.standing else { return false };
         let with_us = self.member_position(id).is_some() && standing.ring.seq <= self.ring.id.seq;
-        let taken = standing.anchored && !with_us && !self.is_anchored(now);
+        let backs_us = standing.score.candidate == Reverse(self.me.id);
+        let taken = standing.anchored && !with_us && !backs_us && !self.is_anchored(now);
         !self.me.witness && peer.is_reached(now, self.timeout()) && !taken
     }
 

@@ -142,10 +142,10 @@ impl<P: Policy> Totem<P> {
         let (timeout, me) = (self.timeout(), self.me.id);
         let Some(attempt) = self.attempt.as_mut().filter(|attempt| now >= attempt.resend_at) else { return };
         attempt.check = true;
-        let overdue = attempt.ids().zip(&attempt.seats).filter(|(id, seat)| {
-            let answers = || self.peers.get(id).is_some_and(|peer| peer.answered_within(now, timeout / 2));
-            *id != me && !attempt.is_done(seat.stance()) && seat.is_overdue(now, timeout) && answers()
-        });
+        let overdue = attempt
+            .ids()
+            .zip(&attempt.seats)
+            .filter(|(id, seat)| *id != me && !attempt.is_done(seat.stance()) && seat.is_overdue(now, timeout));
         for id in overdue.map(|(id, _)| id).collect::<Vec<_>>() {
             self.shun(now, id);
         }

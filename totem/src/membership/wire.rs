@@ -15,7 +15,7 @@ pub struct Score {
     pub votes: u32,
     pub members: u16,
     pub keeps_leader: bool,
-    /// The size of the ring that the candidate represents already.
+    /// How many others the candidate represents already.
     pub incumbent: u16,
     pub candidate: Reverse<NodeId>,
 }
