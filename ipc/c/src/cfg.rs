@@ -50,7 +50,8 @@ pub struct LinkStatus {
 }
 
 impl LinkStatus {
-    fn new(link: Option<&LinkFacts>, shows_peer: bool) -> Self {
+    /// For any transport but knet, corosync gives one address: the peer's, in the first field.
+    fn new(link: Option<&LinkFacts>, knet: bool) -> Self {
         let text = |ip: Option<IpAddr>| {
             let (mut field, text) = ([0; 256], ip_text(ip));
             field[..text.len()].copy_from_slice(text.as_bytes());
@@ -61,8 +62,8 @@ impl LinkStatus {
             connected: link.is_some_and(|link| link.up),
             dynamically_connected: false,
             mtu: link.map_or(0, |link| link.packet_size),
-            from: text(link.and_then(|link| link.from)),
-            to: text(link.and_then(|link| link.to).filter(|_| shows_peer)),
+            from: text(link.and_then(|link| if knet { link.from } else { link.to })),
+            to: text(link.and_then(|link| link.to).filter(|_| knet)),
         }
     }
 }
@@ -166,10 +167,9 @@ export!(
             return Err(Code::InvalidParam);
         }
         let (node, facts) = daemon.node(node)?;
-        // For any transport but knet, corosync-cfgtool would run the two addresses together.
         let transport: Option<Value> = daemon.ask(Ask::Get { key: "totem.transport".into() })?;
-        let shows_peer = transport.is_none_or(|transport| transport == Value::text("knet"));
-        let links = std::array::from_fn(|link| LinkStatus::new(facts.links.get(link), shows_peer));
+        let knet = transport.is_none_or(|transport| transport == Value::text("knet"));
+        let links = std::array::from_fn(|link| LinkStatus::new(facts.links.get(link), knet));
         put(
             status,
             NodeStatus { version, node, reachable: facts.links.iter().any(|link| link.up), unused: [0; _], links },
