@@ -1,6 +1,7 @@
 //! The cluster's one piece of durable, replicated state, and the steps that change it.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
@@ -63,7 +64,12 @@ impl Step {
     pub fn weight(&self) -> usize {
         let writes = self.writes.iter().map(|(key, value)| attr_size(key, value.as_ref().map_or(0, Bytes::len)));
         let voters = self.rules.iter().flat_map(|rules| rules.rolls()).map(|roll| roll.voters.len());
-        128 + writes.sum::<usize>() + 48 * voters.sum::<usize>()
+        let outcomes = self.receipts.iter().flat_map(|(_, receipt)| &receipt.outcomes).map(|outcome| match outcome {
+            Outcome::Written { .. } => 8,
+            Outcome::Done(lines) => lines.iter().map(String::len).sum(),
+            Outcome::Refused(refusal) => 8 + refusal.message.len(),
+        });
+        128 + writes.sum::<usize>() + 48 * voters.sum::<usize>() + outcomes.sum::<usize>()
     }
 }
 
@@ -76,7 +82,8 @@ pub struct Record {
     pub stamp: Stamp,
     pub rules: Rules,
     pub keys: Keys,
-    pub attrs: BTreeMap<String, Attr>,
+    /// Shared, so that a listing costs the protocol thread nothing.
+    pub attrs: Arc<BTreeMap<String, Attr>>,
     pub attr_bytes: usize,
     pub revision: u64,
     pub receipts: BTreeMap<NodeId, Receipt>,
@@ -102,9 +109,10 @@ impl Record {
             let old = match value {
                 Some(value) => {
                     self.attr_bytes = self.attr_bytes.saturating_add(attr_size(key, value.len()));
-                    self.attrs.insert(key.clone(), Attr { value: value.clone(), revision: self.revision })
+                    Arc::make_mut(&mut self.attrs)
+                        .insert(key.clone(), Attr { value: value.clone(), revision: self.revision })
                 }
-                None => self.attrs.remove(key),
+                None => Arc::make_mut(&mut self.attrs).remove(key),
             };
             self.attr_bytes = self.attr_bytes.saturating_sub(old.map_or(0, |old| attr_size(key, old.value.len())));
         }

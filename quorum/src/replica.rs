@@ -9,8 +9,8 @@ use crate::record::{Record, Stamp, Step};
 use crate::{Attr, Event};
 
 /// Enough to catch up a slow witness, or a node that restarted, without the whole record.
-const LOG_BYTES: usize = 512 << 10;
-const LOG_STEPS: usize = 512;
+const LOG_BYTES: usize = 2 << 20;
+const LOG_STEPS: usize = 2048;
 
 /// What brings one copy level with another.
 #[derive(Clone, Debug, Serialize, Deserialize)]

@@ -1,5 +1,8 @@
 //! What local clients may ask of a node, and its answers.
 
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 use totem::{Key, NodeId};
@@ -87,7 +90,7 @@ pub struct Attr {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Reply {
     Attr(Option<Attr>),
-    Attrs(Vec<(String, Attr)>),
+    Attrs(Arc<BTreeMap<String, Attr>>),
     Written {
         revision: u64,
     },

@@ -96,8 +96,9 @@ impl Saver {
         let kind = self.replace.take().unwrap_or(WriteKind::Append);
         let entry = if kind == WriteKind::Append {
             let (base, steps) = (base.filter(|_| self.base_changed), std::mem::take(&mut self.steps));
+            let counted: usize = steps.iter().map(|step| step.weight()).sum();
             let entry = Entry::Changes { local, base, steps }.encode();
-            self.room = self.room.saturating_sub(64);
+            self.room = self.room.saturating_sub(entry.len().saturating_sub(counted));
             entry
         } else {
             let owner = Some((self.owner.0, Cow::Borrowed(self.owner.1.as_str())));

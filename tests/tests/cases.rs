@@ -211,3 +211,49 @@ fn a_host_restored_from_a_snapshot_has_no_vote_until_it_is_given_the_record() {
         Ok(())
     });
 }
+
+#[test]
+fn a_distant_witness_catches_up_on_a_large_record_while_writes_go_on() {
+    let mut file = File::new(3);
+    file.witnesses.insert(node(3));
+    case(file, Wire::default(), 3, |world, _| {
+        let far = Noise { lost: 0, late: 1000, delay: Duration::from_millis(40) };
+        world.apply(Action::Network(NetworkFault::Noise(vec![node(3)], far)))?;
+        let (ring, _) = quorate_ring(world, 1);
+        for key in 0..12 {
+            assert!(ask(world, 1, set(&key.to_string(), vec![key; MAX_ATTR_VALUE]))?.is_ok());
+        }
+        for round in 0..100 {
+            assert!(ask(world, 1, set("small", vec![round; 2048]))?.is_ok());
+            world.run_for(SECOND / 10)?;
+        }
+        assert_eq!(get(world, 3, "small")?.unwrap()[0], 99);
+        assert_eq!(quorate_ring(world, 1).0, ring);
+        Ok(())
+    });
+}
+
+#[test]
+fn force_is_refused_on_a_host_that_was_reset() {
+    running(3, |world, _| {
+        world.apply_to((1..=3).map(node), Action::Kill)?;
+        world.apply(Action::Reset(node(2)))?;
+        world.apply(Action::Start(node(2)))?;
+        let answer = ask(world, 2, Request::SetExpectedVotes { votes: 1, force: true })?;
+        assert_eq!(answer.unwrap_err().kind, RefusalKind::Invalid);
+        Ok(())
+    });
+}
+
+#[test]
+fn a_refused_reload_leaves_all_as_it_was() {
+    case(File::new(3), Wire::default(), 2, |world, _| {
+        let mut heavier = File::new(3);
+        heavier.votes.insert(node(3), 9);
+        world.edit(node(1), heavier.into());
+        let reload = world.reload_request(node(1), false, false);
+        assert_eq!(ask(world, 1, reload)?.unwrap_err().kind, RefusalKind::WouldLoseQuorum);
+        assert!(world.cluster.hosts[node(1)].report(world.now()).unwrap().file_differences.is_empty());
+        Ok(())
+    });
+}

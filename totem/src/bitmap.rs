@@ -18,6 +18,10 @@ impl Bitmap {
         self.rest[beyond / 8] |= 1 << (beyond % 8);
     }
 
+    pub fn len(&self) -> usize {
+        self.rest.iter().fold(self.first.count_ones(), |sum, byte| sum + byte.count_ones()) as usize
+    }
+
     #[inline]
     pub fn contains(&self, position: usize) -> bool {
         match position.checked_sub(64) {

@@ -17,8 +17,8 @@ pub async fn list(link: &Link, prefix: &str, stale: bool) -> Result<Listing, Ref
     let Reply::Attrs(attrs) = link.request(Request::List { stale }).await? else {
         return Err(Refused::unexpected_reply());
     };
-    let wanted = attrs.into_iter().filter(|(key, _)| key.starts_with(prefix));
-    Ok(Listing { attrs: wanted.map(|(key, attr)| view::attr(key, &attr)).collect() })
+    let wanted = attrs.range(prefix.to_owned()..).take_while(|(key, _)| key.starts_with(prefix));
+    Ok(Listing { attrs: wanted.map(|(key, attr)| view::attr(key.clone(), attr)).collect() })
 }
 
 /// Also gives the revision up to which the listing covers every change.

@@ -156,7 +156,7 @@ fn an_attribute_watch_has_no_gap_and_no_repeat_after_its_listing() {
     let attr = |revision| Attr { value: "v".into(), revision };
     let set = |key: &str, revision| AttrChange { key: key.into(), attr: Some(attr(revision)), revision };
     stage.port.tell(Change::Attrs(vec![set("a1", 1), set("b", 2), set("a2", 3)]));
-    answer.send(Ok(Reply::Attrs(vec![("a1".into(), attr(1)), ("b".into(), attr(2))]))).unwrap();
+    answer.send(Ok(Reply::Attrs(std::sync::Arc::new([("a1".into(), attr(1)), ("b".into(), attr(2))].into())))).unwrap();
     let (listed, watch) = watching.join().unwrap();
     stage.port.tell(Change::Attrs(vec![AttrChange { key: "a1".into(), attr: None, revision: 4 }]));
     assert_eq!(listed.iter().map(|attr| attr.revision).collect::<Vec<_>>(), [1]);

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use totem::{BootTime, NodeId, Route};
 
 use super::Node;
-use crate::RefusalKind::{InProgress, NoQuorum, Unknown, WouldLoseQuorum};
+use crate::RefusalKind::{InProgress, Invalid, NoQuorum, Unknown, WouldLoseQuorum};
 use crate::message::{Edit, RingMessage, Work};
 use crate::record::{Record, Stamp, Step};
 use crate::{Refusal, Reply, RequestId, describe, edit, tally};
@@ -85,6 +85,11 @@ impl Node {
     /// Rewrites this node's record, the newest in its ring, under a higher epoch. The next ring is judged by it.
     fn force(&mut self, now: BootTime, votes: u32) -> Result<Vec<String>, Refusal> {
         let (ring, old, me) = (self.view.ring.clone(), self.electorate.rules().clone(), self.config.id);
+        if !old.founded && self.electorate.joins_only() {
+            return Err(Invalid.because(
+                "no node here has the cluster's state, and this host never founds a cluster; use force on a host that has it",
+            ));
+        }
         let stateless = self.view.verdict.stateless.clone();
         // Whoever else lacks the record gets it, and its vote, from the forced ring.
         let here = |id: NodeId| id == me || (old.founded && ring.contains(id) && !stateless.contains(&id));
@@ -99,7 +104,10 @@ impl Node {
                 have.max(1)
             )));
         }
-        let lines = describe::changes(&old.roll, &roll);
+        let mut lines = describe::changes(&old.roll, &roll);
+        lines.extend(
+            (!old.founded).then(|| "a new, empty cluster is founded, since no node here has a record".to_owned()),
+        );
         let (mark, cluster) = (self.electorate.rng.u64(1..), self.electorate.rng.u64(1..));
         let rules = old.edited(|rules| {
             rules.next = Some(roll);

@@ -7,8 +7,9 @@ use totem::{BootTime, NodeId};
 
 use super::force::Forcing;
 use super::{Node, Phase};
-use crate::RefusalKind::{Busy, InProgress, Invalid, NoQuorum, Unknown};
+use crate::RefusalKind::{Busy, InProgress, Invalid, NoQuorum, Unknown, WouldLoseQuorum};
 use crate::message::{Edit, Work};
+use crate::roll::Roll;
 use crate::{Answer, Event, Refusal, Reply, Request, RequestId, Settings, describe, writes};
 
 const MAX_WAITING_READS: usize = 16_384;
@@ -156,7 +157,7 @@ impl Node {
         let attrs = self.electorate.replica.record().map(|record| &record.attrs);
         match key {
             Some(key) => Reply::Attr(attrs.and_then(|attrs| attrs.get(key)).cloned()),
-            None => Reply::Attrs(attrs.into_iter().flatten().map(|(key, attr)| (key.clone(), attr.clone())).collect()),
+            None => Reply::Attrs(attrs.cloned().unwrap_or_default()),
         }
     }
 
@@ -179,29 +180,34 @@ impl Node {
         dry_run: bool,
         by_signal: bool,
     ) -> Result<Option<Reply>, Refusal> {
-        let founded = self.electorate.replica.record().is_some();
-        let before = self.electorate.rules().roll.clone();
+        let (has_record, quorate) = (self.electorate.replica.record().is_some(), self.is_quorate(now));
+        let edit = Edit::Reload { base: Box::new(self.saver.base().clone()), file: Box::new(file.clone()), by_signal };
+        let roll = if has_record { self.edited_roll(&edit) } else { Ok(Roll::seed(&file)) };
+        // A refused file leaves all as it was. Without quorum its addresses may be the way to get it back.
+        let changes = match roll {
+            Ok(roll) => describe::changes(&self.view.rules.roll, &roll),
+            Err(refusal) if refusal.kind == WouldLoseQuorum && !quorate => Vec::new(),
+            Err(refusal) => return Err(refusal),
+        };
+        if has_record && quorate && !changes.is_empty() {
+            self.check_changeable(now)?;
+        }
         if !dry_run {
             self.electorate.set_file(&file);
-            self.config.settings = file.clone();
+            self.config.settings = file;
             self.rules_changed(now);
-            if !founded || self.electorate.replica.is_committed() {
+            if !has_record || self.electorate.replica.is_committed() {
                 self.follow_record_with_base();
             }
             self.totem.reconsider(now);
         }
-        if !founded {
-            return Ok(Some(Reply::Done(describe::changes(&before, &crate::roll::Roll::seed(&file)))));
-        }
-        let edit = Edit::Reload { base: Box::new(self.saver.base().clone()), file: Box::new(file), by_signal };
-        let changes = self.edited_roll(&edit).map(|roll| describe::changes(&self.view.rules.roll, &roll));
-        if !self.is_quorate(now) {
+        if has_record && !quorate {
             return Err(NoQuorum.because(
                 "this node has no quorum, so the file was not applied to the cluster; only the addresses in it are in use",
             ));
         }
-        if dry_run || changes.as_ref().is_ok_and(Vec::is_empty) {
-            return changes.map(|lines| Some(Reply::Done(lines)));
+        if dry_run || !has_record || changes.is_empty() {
+            return Ok(Some(Reply::Done(changes)));
         }
         self.start_work(now, id, Work::Edit(edit))
     }

@@ -18,14 +18,23 @@ use crate::{Refusal, describe, edit, upkeep};
 
 /// A step stops taking in batches at this size.
 const STEP_BYTES: usize = 1 << 20;
-/// The slowest transfer of a whole record that does not count as stuck, in bytes a second.
-const SLOWEST_TRANSFER: usize = 256 << 10;
+
+/// An update that its member has yet to apply. It is repeated as it is, so that a long one can be pulled to its end
+/// while the record moves on.
+#[derive(Clone)]
+struct Sent {
+    update: Arc<RingMessage>,
+    from: Stamp,
+    to: Stamp,
+    /// The member has made no progress since then.
+    since: BootTime,
+    again_at: BootTime,
+}
 
 #[derive(Default)]
 struct Seat {
     progress: Option<Progress>,
-    /// The last update sent to it, while unanswered: to which stamp, when first, and when to repeat it.
-    sent: Option<(Stamp, BootTime, BootTime)>,
+    sent: Option<Sent>,
     /// The number of its batch that is queued or being checked.
     batch: u64,
 }
@@ -85,8 +94,8 @@ impl Sequencer {
 
     /// This node did not run for that long, which is no fault of the members'.
     pub fn excuse(&mut self, span: Duration) {
-        for (_, since, _) in self.seats.iter_mut().filter_map(|seat| seat.sent.as_mut()) {
-            *since = *since + span;
+        for sent in self.seats.iter_mut().filter_map(|seat| seat.sent.as_mut()) {
+            sent.since = sent.since + span;
         }
     }
 
@@ -130,9 +139,7 @@ impl Node {
         if bearing(&known) != bearing(&progress) || progress.wishes.stopping || rotating {
             sequencer.upkeep_at = sequencer.upkeep_at.min(now);
         }
-        if known.applied != progress.applied || seat.sent.is_some_and(|(sent, ..)| sent == progress.applied) {
-            seat.sent = None;
-        }
+        seat.sent.take_if(|sent| sent.from != progress.applied || sent.to == progress.applied);
         seat.progress = Some(progress);
         sequencer.stirred = true;
     }
@@ -224,9 +231,7 @@ impl Node {
         let (ring, timeout, replica) = (self.view.ring.clone(), self.totem.timeout(), &self.electorate.replica);
         let (stamp, committed) = (replica.stamp(), replica.committed());
         let Some(sequencer) = &mut self.sequencer else { return };
-        let bytes = replica.record().map_or(0, |record| record.attr_bytes) + STEP_BYTES / 16;
-        let patience = timeout + Duration::from_millis((bytes / (SLOWEST_TRANSFER / 1000)) as u64);
-        let mut groups: Vec<((Stamp, bool), Vec<NodeId>)> = Vec::new();
+        let mut groups: Vec<(Sent, Route, Vec<NodeId>)> = Vec::new();
         let mut stuck = Vec::new();
         sequencer.resend_at = BootTime::NEVER;
         for (member, seat) in ring.members.iter().zip(&mut sequencer.seats).filter(|(it, _)| it.id != self.config.id) {
@@ -235,31 +240,37 @@ impl Node {
             if has == stamp && seat.progress.is_some() {
                 continue;
             }
-            if seat.sent.is_none_or(|(.., again_at)| now >= again_at) {
-                let key = (has, seat.sent.is_some());
-                let since = seat.sent.map_or(now, |(_, since, _)| since);
-                seat.sent = Some((stamp, since, now + (timeout / 20).max((now - since) / 4).min(timeout / 4)));
-                stuck.extend((now >= since + patience + timeout / 4).then_some(member.id));
-                match groups.iter_mut().find(|(known, _)| *known == key) {
-                    Some((_, ids)) => ids.push(member.id),
-                    None => groups.push((key, vec![member.id])),
+            let route = if seat.sent.is_some() { Route::AllLinks } else { Route::Working };
+            let sent = seat.sent.get_or_insert_with(|| {
+                let same = groups.iter().find(|(it, ..)| (it.from, it.to) == (has, stamp));
+                let update = same.map(|(it, ..)| it.update.clone()).unwrap_or_else(|| {
+                    let catch_up = replica.catch_up(has).unwrap_or(CatchUp::Steps(Vec::new()));
+                    Arc::new(RingMessage::Update { catch_up, committed })
+                });
+                Sent { update, from: has, to: stamp, since: now, again_at: now }
+            });
+            // A member that is pulling a long update is neither stuck nor in need of a resend.
+            let pulled_at = if now >= sent.again_at { self.totem.pulled_at(member.id) } else { BootTime(0) };
+            if pulled_at > sent.since {
+                (sent.since, sent.again_at) = (pulled_at, pulled_at + timeout / 6);
+            }
+            if now >= sent.again_at {
+                sent.again_at = now + ((now - sent.since) / 4).clamp(timeout / 20, timeout / 4);
+                stuck.extend((now >= sent.since + timeout * 3 / 2).then_some(member.id));
+                match groups.iter_mut().find(|(it, by, _)| Arc::ptr_eq(&it.update, &sent.update) && *by == route) {
+                    Some((.., ids)) => ids.push(member.id),
+                    None => groups.push((sent.clone(), route, vec![member.id])),
                 }
             }
-            sequencer.resend_at = sequencer.resend_at.min(seat.sent.map_or(BootTime::NEVER, |(.., again_at)| again_at));
+            sequencer.resend_at = sequencer.resend_at.min(sent.again_at);
         }
         if std::mem::take(&mut sequencer.commit_untold) {
             let others: Vec<NodeId> = ring.ids().filter(|id| *id != self.config.id).collect();
-            self.send_in_ring(
-                now,
-                &others,
-                Route::Working,
-                RingMessage::Committed { stamp: committed, acknowledges: None },
-            );
+            let message = RingMessage::Committed { stamp: committed, acknowledges: None };
+            self.send_in_ring(now, &others, Route::Working, message);
         }
-        for ((has, repeated), ids) in groups {
-            let catch_up = self.electorate.replica.catch_up(has).unwrap_or(CatchUp::Steps(Vec::new()));
-            let route = if repeated { Route::AllLinks } else { Route::Working };
-            self.send_in_ring(now, &ids, route, RingMessage::Update { catch_up, committed });
+        for (sent, route, ids) in groups {
+            self.send_in_ring(now, &ids, route, RingMessage::clone(&sent.update));
         }
         stuck.into_iter().for_each(|id| self.totem.shun(now, id));
     }

@@ -180,7 +180,7 @@ impl Checker for Attributes {
             }
             (Call::List, Ok(Reply::Attrs(all))) => {
                 for (key, history) in &mut self.keys {
-                    let effect = history.read(key, all.iter().find(|(other, _)| other == key).map(|(_, attr)| attr))?;
+                    let effect = history.read(key, all.get(key))?;
                     history.add(request, Operation { effect, called, answered });
                 }
             }

@@ -138,6 +138,9 @@ impl<P: Policy> Totem<P> {
         *resend_at = if missing.is_empty() { BootTime::NEVER } else { now + timeout / 29 };
         let token = round.token.clone();
         self.note_probes(now, &missing);
+        for id in missing.iter().filter(|_| again) {
+            self.peers.entry(*id).and_modify(|peer| peer.resent_at = Some(now));
+        }
         missing.retain(|id| !self.pass_install_on(now, *id, Some(&token)));
         for link in 0..self.transport.links {
             let works = |position: &usize| {

@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
+use super::probe::CROWD;
 use super::wire::{Message, Return, Score, Token};
 use super::{Carrier, Totem};
 use crate::bitmap::Bitmap;
@@ -28,12 +29,14 @@ pub struct Following {
     pub takeover_at: BootTime,
     /// How many members would stand in before this one.
     place_in_line: usize,
+    /// By the last token of a carrier that comes before this node.
+    pub most_are_listed: bool,
     pub cuts: Vec<Cut>,
 }
 
 impl Following {
     pub fn new(takeover_at: BootTime) -> Self {
-        Self { feeds: BTreeMap::new(), takeover_at, place_in_line: 0, cuts: Vec::new() }
+        Self { feeds: BTreeMap::new(), takeover_at, place_in_line: 0, most_are_listed: false, cuts: Vec::new() }
     }
 
     pub fn excuse(&mut self, now: BootTime, span: Duration) {
@@ -159,6 +162,9 @@ impl<P: Policy> Totem<P> {
         }
         // A witness may carry promises, but nobody waits for it to act.
         let heard = heard && !self.ring.members[carrier].witness;
+        let count = self.ring.members.len();
+        // In a crowd, late returns must not turn every member into a carrier; one that is cut off still asks.
+        let at_work = count > CROWD && token.heard.len() * 4 > count;
         let unknown = !self.following.feeds.contains_key(&origin.node);
         let feed = self.following.feeds.entry(origin.node).or_insert_with(|| Feed {
             round: 0,
@@ -194,7 +200,8 @@ impl<P: Policy> Totem<P> {
         if carrier.witness || precedence(&self.ring, carrier) > precedence(&self.ring, &self.me) {
             return;
         }
-        if heard {
+        self.following.most_are_listed = token.listed.len() * 2 > count;
+        if heard || at_work {
             self.set_pace(now, token.terms.timeout());
             self.carrier = None;
             self.following.takeover_at = now + self.timeout() / 4 + self.takeover_delay();

@@ -48,6 +48,11 @@ impl<P: Policy> Totem<P> {
         self.transport.other_key_in_use
     }
 
+    /// When that node last asked for more of a long message.
+    pub fn pulled_at(&self, id: NodeId) -> BootTime {
+        self.transport.contacts.get(&id).map(|contact| contact.pulled_at).unwrap_or_default()
+    }
+
     pub fn counters(&self) -> Counters {
         self.transport.counters
     }

@@ -29,6 +29,8 @@ pub struct Peer<C> {
     pub trusted_at: BootTime,
     /// It is looking for a ring, so it is probed until then.
     pub seeking_until: BootTime,
+    /// When a token last had to be sent to it again.
+    pub resent_at: Option<BootTime>,
     pub stopped_at: Option<BootTime>,
     /// It held the ring up, and is left out until then.
     pub shunned_until: BootTime,
@@ -51,6 +53,7 @@ impl<C> Peer<C> {
             good: false,
             trusted_at: BootTime(0),
             seeking_until: BootTime(0),
+            resent_at: None,
             stopped_at: None,
             shunned_until: BootTime(0),
             drops: Vec::new(),

@@ -13,7 +13,7 @@ use crate::{BootTime, Held, NodeId, Policy};
 const LONGEST_PROBE_GAP: Duration = Duration::from_millis(250);
 const FIRST_PROBE_GAP: Duration = Duration::from_millis(4);
 /// With more nodes than this, calls to outsiders are rationed, or a cold start would drown in n² probes.
-const CROWD: usize = 16;
+pub const CROWD: usize = 16;
 /// In a crowd: how many outsiders are called at a time by the best candidate that a node knows, if that is itself
 /// with a ring, or itself alone; and by anyone else.
 const LEADING_RATION: usize = 64;
@@ -134,7 +134,10 @@ impl<P: Policy> Totem<P> {
                 && !self.promises.is_released(position)
                 && self.promises.held(position).until < now + timeout * 6 / 10
         };
-        let asked = rotate(&mut self.probing.ask_cursor, count, (count / 6).max(32), short);
+        // Once the lease is gone there is no gap left to prevent. If most are without, asking would only feed the overload.
+        let urgent = now < self.lease || count <= CROWD || self.following.most_are_listed;
+        let ration = if urgent { (count / 6).max(32) } else { LESSER_RATION };
+        let asked = rotate(&mut self.probing.ask_cursor, count, ration, short);
         let asked: Vec<NodeId> = asked.into_iter().map(|position| self.ring.members[position].id).collect();
         self.ping(now, &asked, Purpose::Ask, policy);
         self.probing.next_at = self.probing.next_at.min(now + timeout / 20);

@@ -12,7 +12,9 @@ use super::SAFE_PAYLOAD;
 use crate::{MAX_NODES, NodeId, fingerprint};
 
 const PIECE: usize = SAFE_PAYLOAD - 32;
-const WINDOW: usize = 32;
+/// Pieces for each round trip: at first, and at most. The receiver doubles it while none is lost.
+const FIRST_WINDOW: usize = 32;
+const MAX_WINDOW: usize = 256;
 /// Above a record with all the attributes that it may hold.
 pub const MAX_CONTROL_MESSAGE: usize = 40 << 20;
 const MAX_BYTES_EACH_WAY: usize = 2 * MAX_CONTROL_MESSAGE;
@@ -40,6 +42,8 @@ struct Incoming {
     missing: usize,
     /// Every piece below this has come.
     complete_below: usize,
+    window: usize,
+    missing_when_asked: usize,
 }
 
 #[derive(Default)]
@@ -99,7 +103,7 @@ impl Chunks {
             Ok(_) => 1,
             Err(place) => {
                 kept.offered_to.insert(place, to);
-                kept.bytes.len().div_ceil(PIECE).min(WINDOW)
+                kept.bytes.len().div_ceil(PIECE).min(FIRST_WINDOW)
             }
         };
         Some(Pieces { message, bytes: kept.bytes.clone(), indexes: (0..count as u32).collect() })
@@ -108,11 +112,13 @@ impl Chunks {
     pub fn handle(&mut self, from: NodeId, chunk: Chunk<'_>) -> Progress {
         match chunk {
             Chunk::Need { message, mut indexes } => {
-                indexes.truncate(WINDOW);
-                let kept = self.outgoing.iter().find(|kept| kept.message == message);
-                kept.map_or(Progress::Nothing, |kept| {
-                    Progress::Send(Pieces { message, bytes: kept.bytes.clone(), indexes })
-                })
+                indexes.truncate(MAX_WINDOW);
+                let place = self.outgoing.iter().position(|kept| kept.message == message);
+                let Some(kept) = place.and_then(|place| self.outgoing.remove(place)) else { return Progress::Nothing };
+                let bytes = kept.bytes.clone();
+                // What is being pulled is the last to make room.
+                self.outgoing.push_back(kept);
+                Progress::Send(Pieces { message, bytes, indexes })
             }
             Chunk::Piece { message, length, index, last_of_window, bytes } => self
                 .add_piece(from, message, length as usize, index as usize, bytes, last_of_window)
@@ -137,7 +143,16 @@ impl Chunks {
             make_room(&mut self.incoming, MAX_INCOMING, length, |partial| partial.bytes.len());
             let missing = length.div_ceil(PIECE);
             let (bytes, have) = (vec![0; length], vec![false; missing]);
-            self.incoming.push_back(Incoming { from, message, bytes, have, missing, complete_below: 0 });
+            self.incoming.push_back(Incoming {
+                from,
+                message,
+                bytes,
+                have,
+                missing,
+                complete_below: 0,
+                window: FIRST_WINDOW,
+                missing_when_asked: missing,
+            });
             self.incoming.len() - 1
         });
         let partial = &mut self.incoming[place];
@@ -149,12 +164,19 @@ impl Chunks {
         if partial.missing == 0 {
             return self.incoming.remove(place).map(|whole| Progress::Whole(whole.bytes));
         }
+        if !last_of_window {
+            return None;
+        }
+        let arrived = std::mem::replace(&mut partial.missing_when_asked, partial.missing) - partial.missing;
+        partial.window = if arrived >= partial.window { arrived * 2 } else { arrived }.clamp(FIRST_WINDOW, MAX_WINDOW);
         while partial.have[partial.complete_below] {
             partial.complete_below += 1;
         }
         let wanted = (partial.complete_below..partial.have.len()).filter(|&index| !partial.have[index]);
-        let need = || Chunk::Need { message, indexes: wanted.take(WINDOW).map(|index| index as u32).collect() };
-        last_of_window.then(need).map(Progress::Ask)
+        Some(Progress::Ask(Chunk::Need {
+            message,
+            indexes: wanted.take(partial.window).map(|index| index as u32).collect(),
+        }))
     }
 
     /// Frees what is kept. A transfer that still matters begins again with its next resend.
