@@ -102,6 +102,10 @@ impl Checks {
         self.checkers.clear();
     }
 
+    pub fn are_waived(&self) -> bool {
+        self.checkers.is_empty()
+    }
+
     fn each(&mut self, mut hook: impl FnMut(&mut dyn Checker, &Past) -> Verdict) -> Verdict {
         self.checkers.iter_mut().try_for_each(|checker| hook(checker.as_mut(), &self.past))
     }
@@ -122,7 +126,7 @@ impl Checks {
     }
 
     pub(crate) fn told(&mut self, cluster: &Cluster, id: NodeId, event: &Event) -> Verdict {
-        if !self.checkers.is_empty() {
+        if !self.are_waived() {
             self.past.told(cluster, id, event);
         }
         self.each(|checker, past| checker.told(cluster, past, id, event))
@@ -155,7 +159,7 @@ impl Checks {
 
     pub(crate) fn inspect(&mut self, cluster: &Cluster) -> Verdict {
         self.steps = 0;
-        if !self.checkers.is_empty() {
+        if !self.are_waived() {
             self.past.inspect(cluster);
         }
         self.each(|checker, past| checker.inspect(cluster, past))

@@ -28,7 +28,7 @@ impl World {
                 GroupEvent::Ring(ring) => format!("{:?} enter {:?}", delivery.to, ring.id),
             });
             // A forged packet may say anything.
-            if self.meddler.is_none() {
+            if !self.checks.are_waived() {
                 self.ledger.delivered(id, &delivery)?;
             }
         }
@@ -39,7 +39,7 @@ impl World {
     /// After a calm timeout with no messages, everything must have arrived in each ring that all its members are in.
     pub fn conclude_groups(&mut self) -> Verdict {
         let hosts = &self.cluster.hosts;
-        if self.meddler.is_some() || self.checks.past.changed + self.cluster.timeout > self.cluster.now {
+        if self.checks.are_waived() || self.checks.past.changed + self.cluster.timeout > self.cluster.now {
             return Ok(());
         }
         let ring_of = |id: NodeId| hosts[id].page.as_ref().filter(|_| hosts[id].is_up()).map(|page| &page.status.ring);
