@@ -202,6 +202,10 @@ impl Driver {
                 // Sending may have given rise to events.
                 return sent == 0 || !self.publish(work);
             }
+            // On the representative, a local sender need not wait while its message goes to every other node.
+            if sent == 0 && self.node.order().delivers_own() {
+                self.groups.deliver(clock::now(), self.node.order());
+            }
             self.sockets.send(&work.transmit);
         }
         false

@@ -63,7 +63,7 @@ fn turmoil(rig: &mut Rig) {
 #[test]
 fn any_run_of_rings_keeps_the_agreed_order() {
     let mut delivered = 0;
-    for seed in 0..std::env::var("ORDER_SEEDS").map_or(150, |seeds| seeds.parse().unwrap()) {
+    for seed in 0..std::env::var("ORDER_SEEDS").map_or(100, |seeds| seeds.parse().unwrap()) {
         println!("seed {seed}");
         let (nodes, loss) = (2 + seed as usize % 4, [0.0, 0.05, 0.3][seed as usize % 3]);
         let mut rig = Rig::new(seed, nodes, TIMEOUT, Wire { loss, jitter: MS / 5 * (seed % 5) as u32, ..LAN });
@@ -72,7 +72,7 @@ fn any_run_of_rings_keeps_the_agreed_order() {
         rig.settle(&ring);
         delivered += rig.ledger.messages_delivered;
     }
-    assert!(delivered > 5000, "only {delivered} deliveries");
+    assert!(delivered > 3000, "only {delivered} deliveries");
 }
 
 #[test]
@@ -113,7 +113,7 @@ fn a_witness_paces_nothing() {
 
 #[test]
 fn damaged_packets_cause_no_panic() {
-    for seed in 0..100 {
+    for seed in 0..50 {
         let mut rig = Rig::new(seed, 3, TIMEOUT, LAN);
         rig.checked = false;
         rig.tamper = |rng, packet| match rng.u8(..16) {

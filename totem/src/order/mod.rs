@@ -159,9 +159,12 @@ impl Order {
         if self.epoch.poll_transmit(now, train) {
             return true;
         }
+        self.read_log(now);
         loop {
-            self.read_log(now);
             let admitted = self.epoch.admit(now);
+            if admitted {
+                self.read_log(now);
+            }
             if self.epoch.poll_transmit(now, train) {
                 return true;
             }
@@ -224,6 +227,12 @@ impl Order {
             }
         };
         record.write(&mut self.epoch.own);
+    }
+
+    /// Whether the next delivery is of this node's own messages, for which their sender may be waiting.
+    pub fn delivers_own(&self) -> bool {
+        let next = self.groups.deliveries.front().map(|delivery| &delivery.event);
+        matches!(next, Some(GroupEvent::Batch { from, .. }) if from.node == self.me)
     }
 
     pub fn poll_delivery(&mut self) -> Option<Delivery> {
