@@ -82,6 +82,21 @@ fn packets_grow_to_the_path_and_shrink_when_large_ones_vanish() {
 }
 
 #[test]
+fn messages_pass_a_path_that_drops_every_train() {
+    for largest in [1300, 1472] {
+        let mut rig = flooding(3, &[], Wire { largest, keeps_trains_whole: true, ..LAN });
+        let client = rig.join(2, 0);
+        rig.run(MS * 5);
+        for count in 1..=10 {
+            assert!(rig.send(2, client, 20_000));
+            rig.run(MS * 100);
+            assert_eq!(rig.hosts[1].received.get(&id(2)), Some(&(count * 20_000)));
+        }
+        assert_eq!(rig.stuck, []);
+    }
+}
+
+#[test]
 fn a_dead_member_delays_nothing_and_is_named_after_a_timeout() {
     let mut rig = flooding(3, &[], LAN);
     let client = rig.join(1, 1);

@@ -19,6 +19,8 @@ pub struct Wire {
     pub jitter: Duration,
     pub loss: f64,
     pub largest: usize,
+    /// `largest` applies to a whole train.
+    pub keeps_trains_whole: bool,
     pub bytes_per_second: f64,
     /// A packet that would wait longer is dropped.
     pub queue: Duration,
@@ -31,6 +33,7 @@ pub const LAN: Wire = Wire {
     jitter: Duration::ZERO,
     loss: 0.0,
     largest: 1472,
+    keeps_trains_whole: false,
     bytes_per_second: 125e6,
     queue: Duration::from_secs(5),
     polices: false,
@@ -159,6 +162,9 @@ impl Rig {
     fn step(&mut self, index: usize) {
         let mut train = Train::default();
         while self.hosts[index].order.poll_transmit(self.now, &mut train) {
+            if self.wire.keeps_trains_whole && train.bytes.len() > self.wire.largest {
+                continue;
+            }
             for to in &train.to {
                 for (payload, datagram) in train.payloads().zip(train.bytes.chunks(train.segment)) {
                     self.transmit(index, to.get() as usize - 1, payload, datagram.len());

@@ -92,7 +92,7 @@ impl Outbound {
 
     /// How many stream bytes the next train may carry, in datagrams of `size`.
     pub fn quota(&self, now: BootTime, size: usize) -> u64 {
-        let most = MAX_TRAIN_PACKETS.min(MAX_TRAIN_BYTES / size);
+        let most = if self.way.size.takes_trains(now) { MAX_TRAIN_PACKETS.min(MAX_TRAIN_BYTES / size) } else { 1 };
         let packets =
             self.way.pace.burst(now, self.in_flight).map_or(0, |bytes| (bytes as usize / size).clamp(1, most));
         (packets * (size - OVERHEAD)) as u64
@@ -142,7 +142,7 @@ impl Outbound {
             let len = flight.range.end - flight.range.start;
             let missing: u64 = holes.iter().map(|hole| hole.end - hole.start).sum();
             self.way.pace.settled(now, len - missing, missing);
-            self.way.size.settled(flight.size, len - missing);
+            self.way.size.settled(now, flight.size, len, len - missing);
             self.in_flight -= len;
             if missing < len {
                 self.progress_at = now;

@@ -1,5 +1,6 @@
 //! The largest datagram that reaches one peer: raised by probes while there is bulk to send, and dropped when large
-//! packets begin to vanish.
+//! packets begin to vanish. Trains are then given up for a while too: a path with a faulty segmentation offload, or a
+//! filter that sees a train as one packet, drops them whatever their datagrams' size.
 
 use std::time::Duration;
 
@@ -12,6 +13,8 @@ const STEPS: [usize; 4] = [1372, 1452, 1472, 8952];
 /// This many large trains in a row, all lost whole, are taken for a black hole. A mistake costs one round of probes.
 const VANISHED: u32 = 4;
 const LONGEST_WAIT: Duration = Duration::from_secs(60);
+/// Without trains. It doubles each time that they vanish again.
+const FIRST_PAUSE: Duration = Duration::from_millis(100);
 
 pub struct PacketSize {
     size: usize,
@@ -19,17 +22,24 @@ pub struct PacketSize {
     probe_at: BootTime,
     unanswered: u32,
     vanished: u32,
+    trains_at: BootTime,
+    pause: Duration,
 }
 
 impl Default for PacketSize {
     fn default() -> Self {
-        Self { size: SAFE_PACKET, bulk: false, probe_at: BootTime::default(), unanswered: 0, vanished: 0 }
+        let (probe_at, trains_at) = Default::default();
+        Self { size: SAFE_PACKET, bulk: false, probe_at, unanswered: 0, vanished: 0, trains_at, pause: FIRST_PAUSE }
     }
 }
 
 impl PacketSize {
     pub fn get(&self) -> usize {
         self.size
+    }
+
+    pub fn takes_trains(&self, now: BootTime) -> bool {
+        now >= self.trains_at
     }
 
     pub fn sent(&mut self, bytes: u64) {
@@ -48,22 +58,27 @@ impl PacketSize {
 
     pub fn passed(&mut self, size: usize) {
         if size > self.size && STEPS.contains(&size) {
-            *self = Self { size, ..Self::default() };
+            *self = Self { size, trains_at: self.trains_at, pause: self.pause, ..Self::default() };
         }
     }
 
-    /// So many bytes arrived of a train whose datagrams, but for a shorter last one, had this size.
-    pub fn settled(&mut self, size: usize, arrived: u64) {
-        if size <= SAFE_PACKET || size > self.size {
+    /// Of `len` bytes in datagrams of `size`, of which the last may be shorter, so many `arrived`.
+    pub fn settled(&mut self, now: BootTime, size: usize, len: u64, arrived: u64) {
+        let payload = (size - OVERHEAD) as u64;
+        let given_up = size > self.size || len > payload && !self.takes_trains(now);
+        if given_up || size <= SAFE_PACKET && len <= payload {
             return;
         }
-        if (arrived as usize) < size - OVERHEAD {
+        if arrived < payload {
             self.vanished += 1;
         } else if size == self.size {
             self.vanished = 0;
         }
+        if arrived > payload {
+            self.pause = FIRST_PAUSE;
+        }
         if self.vanished >= VANISHED {
-            *self = Self::default();
+            *self = Self { trains_at: now + self.pause, pause: (self.pause * 2).min(LONGEST_WAIT), ..Self::default() };
         }
     }
 }
