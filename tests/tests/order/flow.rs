@@ -112,6 +112,20 @@ fn a_dead_member_delays_nothing_and_is_named_after_a_timeout() {
 }
 
 #[test]
+fn a_member_that_answers_but_gets_nothing_holds_the_rest_up_only_briefly() {
+    let mut rig = flooding(3, &[], LAN);
+    let client = rig.join(1, 0);
+    rig.run(MS * 10);
+    rig.hosts[2].largest = 600;
+    for count in 1..=6 {
+        assert!(rig.send(1, client, 400_000));
+        rig.run(TIMEOUT * 2 / 5);
+        assert_eq!(rig.hosts[1].received.get(&id(1)), Some(&(count * 400_000)));
+    }
+    assert!(!rig.stuck.is_empty() && rig.stuck.iter().all(|(_, node)| *node == id(2)), "{:?}", rig.stuck);
+}
+
+#[test]
 fn a_flood_past_a_dead_member_is_pushed_back() {
     let mut rig = flooding(3, &[1], LAN);
     rig.run(MS);

@@ -43,6 +43,8 @@ pub struct Host {
     pub order: Order,
     pub member: Member,
     pub cut_off: bool,
+    /// No larger datagram reaches it.
+    pub largest: usize,
     free_at: BootTime,
     /// The bytes of messages delivered here, by sender.
     pub received: BTreeMap<NodeId, usize>,
@@ -98,7 +100,7 @@ impl Rig {
     fn boot(&mut self, index: usize) -> Host {
         let member = Member { id: id(index), incarnation: Incarnation(self.rng.u64(..)), witness: false };
         let order = Order::new(self.now, member.id, self.ring_of(vec![member], member.id), self.timeout);
-        Host { order, member, cut_off: false, free_at: self.now, received: BTreeMap::new() }
+        Host { order, member, cut_off: false, largest: usize::MAX, free_at: self.now, received: BTreeMap::new() }
     }
 
     pub fn restart(&mut self, index: usize) {
@@ -196,7 +198,7 @@ impl Rig {
         *free_at = self.now.max(*free_at) + Duration::from_secs_f64((size + FRAMING) as f64 / wire.bytes_per_second);
         let leaves = if wire.polices { self.now } else { *free_at };
         self.longest_wait = self.longest_wait.max(leaves - self.now);
-        if !cut && self.rng.f64() >= wire.loss {
+        if !cut && size <= self.hosts[to].largest && self.rng.f64() >= wire.loss {
             let mut packet = payload.to_vec();
             (self.tamper)(&mut self.rng, &mut packet);
             let arrives = leaves + wire.delay + wire.jitter.mul_f64(self.rng.f64());

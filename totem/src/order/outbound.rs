@@ -46,6 +46,7 @@ pub struct Outbound {
     exchanged_at: BootTime,
     unanswered_polls: u32,
     progress_at: BootTime,
+    excused_at: BootTime,
 }
 
 impl Outbound {
@@ -61,17 +62,18 @@ impl Outbound {
         self.acked
     }
 
-    pub fn is_silent(&self) -> bool {
-        self.unanswered_polls >= 2
+    /// Whether the receiver does not answer, or answers but gets nothing.
+    pub fn is_failing(&self, now: BootTime, timeout: Duration) -> bool {
+        self.unanswered_polls >= 2 || self.acked < self.sent && now > self.progress_at + timeout / 4
     }
 
     /// Since when the receiver has been owing bytes without getting any.
     pub fn idle_since(&self) -> Option<BootTime> {
-        (self.acked < self.sent).then_some(self.progress_at)
+        (self.acked < self.sent).then_some(self.progress_at.max(self.excused_at))
     }
 
     pub fn excuse(&mut self, now: BootTime) {
-        self.progress_at = now;
+        self.excused_at = now;
     }
 
     /// The receiver has shown, by any means, that it has all before `offset`.

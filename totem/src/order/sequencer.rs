@@ -1,6 +1,8 @@
 //! The representative's part: it writes the log, taking from the members' streams in turn, no faster than the members
 //! take it up.
 
+use std::time::Duration;
+
 use super::LOG_LIMIT;
 use super::log::{Log, RUN_HEAD};
 use super::record::{HELLO_LEN, Hello};
@@ -10,7 +12,7 @@ use crate::{BootTime, NodeId};
 
 /// How many bytes each node with something to send gets in a turn.
 const QUANTUM: u64 = 16 << 10;
-/// How far a member that answers may fall behind before the ring waits for it. One that is silent may fall behind by
+/// How far a member may fall behind before the ring waits for it. One that is failing may fall behind by
 /// `LOG_LIMIT`.
 const LAG_LIMIT: u64 = 256 << 10;
 
@@ -44,7 +46,7 @@ impl Sequencer {
             (self.hellos, self.turn) = (None, 0);
             return true;
         }
-        let room = star.links.iter().map(|link| room(now, link, before)).fold(LOG_LIMIT, u64::min);
+        let room = star.links.iter().map(|link| room(now, link, before, star.limits.timeout)).fold(LOG_LIMIT, u64::min);
         let mut empty_turns = 0;
         while empty_turns < count
             && let Some(room @ 1..) = (before + room).checked_sub(log.rope.end() + RUN_HEAD as u64)
@@ -92,9 +94,9 @@ fn stream_at<'a>(links: &'a mut [Link], turn: usize, me: NodeId, own: &'a mut Ro
 
 /// How many bytes this member lets the log grow by. Waiting for those that are in step keeps them so, and then one
 /// sealing serves them all.
-fn room(now: BootTime, link: &Link, end: u64) -> u64 {
+fn room(now: BootTime, link: &Link, end: u64, timeout: Duration) -> u64 {
     let room = match end - link.outbound.sent() {
-        _ if link.outbound.is_silent() => LAG_LIMIT,
+        _ if link.outbound.is_failing(now, timeout) => LAG_LIMIT,
         0 => link.quota(now),
         lag => LAG_LIMIT.saturating_sub(lag),
     };
