@@ -144,7 +144,9 @@ impl Checker for NoGap {
         // A node whose disk has not let it reserve ring sequences has a place in a new ring, but no vote.
         let is_sick = |id: &NodeId| cluster.hosts[*id].report(cluster.now).is_some_and(|report| report.disk_sick);
         let is_excused = cluster.hosts[id].report(cluster.now).is_some_and(|report| {
+            // A removal may take effect long after it was asked for.
             report.leaving.is_some()
+                || (past.operated && report.obstacle == Some(Obstacle::Stopping))
                 || matches!(&report.obstacle, Some(Obstacle::SickDisks(ids)) if ids.iter().any(is_sick))
         });
         let can_represent = survivors.iter().any(|&id| previous.status.ring.member(id).is_some_and(|m| !m.witness));

@@ -56,7 +56,10 @@ impl<P: Policy> Totem<P> {
 
     pub(super) fn handle_invite(&mut self, now: BootTime, from: NodeId, invite: Invite, policy: &mut P) {
         let Invite { attempt, seq, score, valid_for, roster, left, stopped } = invite;
-        if self.invitation.as_ref().is_some_and(|held| held.proposer == from && attempt < held.attempt) {
+        // An old invitation that arrives late would hold promises back for nothing.
+        let stated = self.peers.get(&from).and_then(|peer| peer.standing.as_ref()).map(|standing| standing.committed);
+        let passed = stated.max(self.member_position(from).map(|_| self.ring.id.seq)).is_some_and(|past| seq <= past);
+        if passed || self.invitation.as_ref().is_some_and(|held| held.proposer == from && attempt < held.attempt) {
             return;
         }
         for member in stopped.iter().filter(|member| member.id != from) {
