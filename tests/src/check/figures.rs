@@ -23,6 +23,20 @@ struct Baseline {
     returned: Vec<NodeId>,
 }
 
+impl Baseline {
+    /// Allows for the votes of these members of a quorate ring.
+    fn welcome(&mut self, cluster: &Cluster, members: impl Iterator<Item = NodeId>) {
+        for id in members.filter(|id| !self.rules.sides[0].votes.contains_key(id)) {
+            if !self.returned.contains(&id) {
+                let file = &cluster.hosts[id].file;
+                let unlisted = if file.listed.is_none() { file.votes_of(id) } else { 0 };
+                self.most += self.rules.listed.get(&id).copied().unwrap_or(unlisted);
+                self.returned.push(id);
+            }
+        }
+    }
+}
+
 #[derive(Default)]
 pub struct Figures {
     baseline: Option<Baseline>,
@@ -61,14 +75,7 @@ impl Checker for Figures {
             return fail("G5 wrong quorum", claim());
         }
         let Some(base) = self.baseline.as_mut().filter(|base| status.ring.id.seq >= base.ring) else { return Ok(()) };
-        for id in status.ring.ids().filter(|id| !base.rules.sides[0].votes.contains_key(id)) {
-            if !base.returned.contains(&id) {
-                let file = &cluster.hosts[id].file;
-                let unlisted = if file.listed.is_none() { file.votes_of(id) } else { 0 };
-                base.most += base.rules.listed.get(&id).copied().unwrap_or(unlisted);
-                base.returned.push(id);
-            }
-        }
+        base.welcome(cluster, status.ring.ids());
         let (was, options) = (base.rules.expected(), &base.rules.options);
         let may_fall = options.last_man_standing.is_some() || options.allow_downscale || self.anyone_leaves;
         if status.expected_votes > base.most || (status.expected_votes < was && !may_fall) {
@@ -77,11 +84,14 @@ impl Checker for Figures {
         Ok(())
     }
 
-    fn inspect(&mut self, _: &Cluster, past: &Past) -> Verdict {
+    fn inspect(&mut self, cluster: &Cluster, past: &Past) -> Verdict {
         let Some(quiet) = past.quiet.as_ref().filter(|_| self.undecided.is_empty()) else { return Ok(()) };
         if self.baseline.as_ref().is_none_or(|base| base.taken_from != quiet.since) {
-            let (rules, most) = (quiet.rules.clone(), quiet.rules.expected());
-            self.baseline = Some(Baseline { taken_from: quiet.since, ring: quiet.ring, rules, most, returned: vec![] });
+            let (ring, rules) = (quiet.ring, quiet.rules.clone());
+            let mut base = Baseline { taken_from: quiet.since, ring, most: rules.expected(), rules, returned: vec![] };
+            // A member with a slow disk may still be waiting for its vote.
+            base.welcome(cluster, quiet.members.iter().copied());
+            self.baseline = Some(base);
         }
         Ok(())
     }

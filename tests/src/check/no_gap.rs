@@ -149,6 +149,9 @@ impl Checker for NoGap {
                 || (past.operated && report.obstacle == Some(Obstacle::Stopping))
                 || matches!(&report.obstacle, Some(Obstacle::SickDisks(ids)) if ids.iter().any(is_sick))
         });
+        // A change that reached only some other member may have made the failed nodes a majority.
+        let is_excused =
+            is_excused || !Rules::held_by(cluster, page.status.ring.ids()).iter().all(|it| it.passes(&survivors));
         let can_represent = survivors.iter().any(|&id| previous.status.ring.member(id).is_some_and(|m| !m.witness));
         if can_represent
             && !is_excused

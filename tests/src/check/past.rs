@@ -87,7 +87,8 @@ impl Past {
         match request {
             Request::Reload { settings, .. } => self.two_node |= settings.options.two_node,
             Request::SetExpectedVotes { force: true, .. } => {
-                let side = cluster.hosts[id].page.iter().flat_map(|page| page.status.ring.ids()).collect();
+                let ring = cluster.hosts[id].page.iter().flat_map(|page| page.status.ring.ids());
+                let side = ring.filter(|&other| other == id || !cluster.network.is_severed(id, other)).collect();
                 self.force = Some(Force { side, request: number, acknowledged: false });
                 self.era += 1;
             }
