@@ -15,6 +15,7 @@ const MAX_WINDOW: u64 = 4 << 20;
 const LONG_PATH_RATE: f64 = 200e6;
 /// And the speed that must be expected of a path of which nothing is known.
 const SLOW_LINK_RATE: f64 = 1.25e6;
+const BULK: u64 = 16 << 10;
 /// What was learnt about a path's speed is forgotten after this long without use.
 const MEMORY: Duration = Duration::from_secs(1);
 
@@ -163,7 +164,12 @@ impl Pace {
         if queue > target {
             self.window = (self.window as f64 * (base + target).div_duration_f64(fastest).clamp(0.5, 0.95)) as u64;
         } else if self.round.window_filled {
-            self.window += if queue < target / 4 { self.window / 2 } else { self.window / 32 + MIN_WINDOW / 2 };
+            // Only the latest sample shows what the last step did; the fastest may be from before it.
+            self.window += match sample.saturating_sub(base) {
+                queue if queue < target / 4 => self.window / 2,
+                queue if queue < target => self.window / 32 + MIN_WINDOW / 2,
+                _ => 0,
+            };
         }
         self.window = self.window.clamp(MIN_WINDOW, limits.largest_window(base));
         if queue <= target || self.window > MIN_WINDOW {
@@ -182,8 +188,9 @@ impl Pace {
         tally.damaged += u32::from(lost > 0);
         tally.arrived += arrived;
         tally.lost += lost;
-        let heavy = tally.damaged >= 6 && tally.lost * 8 > tally.arrived;
-        if heavy && tally.pressed {
+        let heavy = tally.damaged >= 6 && tally.lost * 6 > tally.arrived;
+        // A trickle's losses say nothing of how much the path can carry; those of bulk do, even in a wide window.
+        if heavy && (tally.pressed || tally.lost > BULK) {
             self.cut(now);
         } else if lost == 0 {
             self.raise(now);
