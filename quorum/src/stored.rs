@@ -44,7 +44,6 @@ pub(crate) struct Local {
 
 /// The encoding is positional: any change to it, or to a type in it, needs a new journal format version.
 #[derive(Serialize, Deserialize)]
-#[expect(clippy::large_enum_variant, reason = "one lives at a time, and only to be encoded")]
 pub(crate) enum Entry<'a> {
     Snapshot {
         owner: Option<(NodeId, Cow<'a, str>)>,

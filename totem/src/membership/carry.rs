@@ -104,7 +104,8 @@ impl<P: Policy> Totem<P> {
         self.serial = self.serial.max(round);
         self.following.cuts = self.reported_cuts(&heard);
         let (ring, score, cuts) = (self.ring.id, self.candidacy.score, self.following.cuts.clone());
-        let token = Token { ring, round, listed, terms, heard, heard_on_link: None, score, cuts };
+        let first_live_attempt = self.attempt.as_ref().map_or(self.serial + 1, |attempt| attempt.number);
+        let token = Token { ring, round, listed, terms, heard, heard_on_link: None, score, first_live_attempt, cuts };
         let awaited = everyone.filter(|&position| self.is_awaited(position)).count();
 
         let Some(carrier) = &mut self.carrier else { return };

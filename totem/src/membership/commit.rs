@@ -59,7 +59,11 @@ impl<P: Policy> Totem<P> {
         // An old invitation that arrives late would hold promises back for nothing.
         let stated = self.peers.get(&from).and_then(|peer| peer.standing.as_ref()).map(|standing| standing.committed);
         let passed = stated.max(self.member_position(from).map(|_| self.ring.id.seq)).is_some_and(|past| seq <= past);
-        if passed || self.invitation.as_ref().is_some_and(|held| held.proposer == from && attempt < held.attempt) {
+        let given_up = self.peers.get(&from).is_some_and(|peer| attempt < peer.first_live_attempt);
+        if passed
+            || given_up
+            || self.invitation.as_ref().is_some_and(|held| held.proposer == from && attempt < held.attempt)
+        {
             return;
         }
         for member in stopped.iter().filter(|member| member.id != from) {
@@ -153,8 +157,11 @@ impl<P: Policy> Totem<P> {
         }
     }
 
-    pub(super) fn handle_cancel(&mut self, from: NodeId, attempt: u64) {
-        self.withdraw_if(|held| held.proposer == from && held.attempt <= attempt);
+    pub(super) fn end_attempts_below(&mut self, proposer: NodeId, first_live: u64) {
+        if let Some(peer) = self.peers.get_mut(&proposer) {
+            peer.first_live_attempt = peer.first_live_attempt.max(first_live);
+        }
+        self.withdraw_if(|held| held.proposer == proposer && held.attempt < first_live);
     }
 
     pub(super) fn withdraw_if(&mut self, condition: impl FnOnce(&mut Invitation) -> bool) {

@@ -122,6 +122,7 @@ impl<P: Policy> Totem<P> {
             if self.following.feeds.get(&origin.node).is_some_and(|feed| round < feed.round) {
                 return;
             }
+            self.end_attempts_below(origin.node, token.first_live_attempt);
             let all_promised = self.promise_listed(now, &token.listed);
             promise = all_promised.then_some(self.offer);
             self.follow_token(now, origin, carrier, token, policy);

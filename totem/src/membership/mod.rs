@@ -240,7 +240,7 @@ impl<P: Policy> Totem<P> {
                 self.handle_install(now, ring, verdict, policy);
                 token.into_iter().for_each(|token| self.handle_token(now, origin, token, policy));
             }
-            Message::Cancel { attempt } => self.handle_cancel(from, attempt),
+            Message::Cancel { attempt } => self.end_attempts_below(from, attempt.saturating_add(1)),
             Message::Goodbye => {
                 if let Some(incarnation) = self.peers.get(&from).map(|peer| peer.incarnation) {
                     self.note_stop(now, from, incarnation);

@@ -31,6 +31,8 @@ pub struct Peer<C> {
     pub seeking_until: BootTime,
     /// When a token last had to be sent to it again.
     pub resent_at: Option<BootTime>,
+    /// It has given up every attempt that is numbered below this.
+    pub first_live_attempt: u64,
     pub stopped_at: Option<BootTime>,
     /// It held the ring up, and is left out until then.
     pub shunned_until: BootTime,
@@ -54,6 +56,7 @@ impl<C> Peer<C> {
             trusted_at: BootTime(0),
             seeking_until: BootTime(0),
             resent_at: None,
+            first_live_attempt: 0,
             stopped_at: None,
             shunned_until: BootTime(0),
             drops: Vec::new(),

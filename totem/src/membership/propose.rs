@@ -12,7 +12,7 @@ use crate::transport::Route;
 use crate::{Ballot, BootTime, Departure, Member, NodeId, Policy, RingId, RingSeq};
 
 pub struct Attempt<C> {
-    number: u64,
+    pub number: u64,
     proposal: Proposal,
     seq: RingSeq,
     /// Set once every member was ready: the leader that the commit names.

@@ -50,6 +50,8 @@ pub struct Token {
     /// The same for the link of this copy, if there are several.
     pub heard_on_link: Option<Bitmap>,
     pub score: Score,
+    /// The carrier has given up every attempt that is numbered below this.
+    pub first_live_attempt: u64,
     pub cuts: Vec<Cut>,
 }
 
