@@ -15,7 +15,7 @@ fn or_unset(value: Option<impl ToString>) -> String {
 }
 
 fn option_values(options: &Options) -> [(&'static str, String); 8] {
-    let span = |span: Duration| format!("{span:?}");
+    let span = |span: Duration| if span.is_zero() { "0s".to_owned() } else { format!("{span:?}") };
     let tie_breaker = match &options.tie_breaker {
         None => "off".to_owned(),
         Some(TieBreaker::Lowest) => "lowest".to_owned(),

@@ -106,7 +106,8 @@ pub fn describe(event: &HistoryEvent) -> String {
             };
             let mut causes: Vec<_> = left.chunk_by(|a, b| a.reason == b.reason).map(departure).collect();
             causes.extend((!joined.is_empty()).then(|| format!("{} joined", nodes(joined))));
-            let cause = if causes.is_empty() { "formed anew".to_owned() } else { causes.join("; ") };
+            let same_members = "formed anew, for another leader or because the others had gone on without this node";
+            let cause = if causes.is_empty() { same_members.to_owned() } else { causes.join("; ") };
             format!("ring {}/{}: {cause}; members {}", ring_id.seq, ring_id.representative, id_list(members))
         }
         HistoryEvent::Quorate { total_votes, expected_votes, leader, term } => {

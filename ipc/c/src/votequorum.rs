@@ -6,7 +6,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use quorumd_ipc::corosync::Ask;
 
-use crate::abi::{Context, Handle, Out, Text, put};
+use crate::abi::{Context, Handle, Out, Text, given};
 use crate::code::{Code, Result};
 use crate::handle::{Instances, Service, lock};
 use crate::tracker::{Event, Model, RingId, Tracker};
@@ -40,6 +40,21 @@ pub struct Info {
     pub flags: u32,
     pub qdevice_votes: u32,
     pub qdevice_name: [u8; 255],
+}
+
+impl Info {
+    const EMPTY: Self = Self {
+        node_id: 0,
+        node_state: 0,
+        node_votes: 0,
+        node_expected_votes: 0,
+        highest_expected: 0,
+        total_votes: 0,
+        quorum: 0,
+        flags: 0,
+        qdevice_votes: 0,
+        qdevice_name: [0; _],
+    };
 }
 
 struct Votequorum {
@@ -117,6 +132,8 @@ export!(
     }
 
     fn votequorum_getinfo(handle: Handle, node: u32, info: Out<Info>) -> Result {
+        // corosync-quorumtool prints it even when the call fails.
+        let info = info.map(|info| info.write(Info::EMPTY));
         let tracker = &ALL.get(handle)?.tracker;
         let (node_id, facts) = tracker.daemon.node(node)?;
         let flags_from_bit_0 = [
@@ -127,7 +144,7 @@ export!(
             facts.auto_tie_breaker,
             facts.allow_downscale,
         ];
-        let answer = Info {
+        *given(info)? = Info {
             node_id,
             node_state: if facts.member { MEMBER } else { DEAD },
             node_votes: facts.votes,
@@ -136,10 +153,9 @@ export!(
             total_votes: facts.total_votes,
             quorum: facts.quorum,
             flags: flags_from_bit_0.into_iter().rev().fold(0, |flags, set| flags << 1 | u32::from(set)),
-            qdevice_votes: 0,
-            qdevice_name: [0; _],
+            ..Info::EMPTY
         };
-        put(info, answer)
+        Ok(())
     }
 
     fn votequorum_setexpected(handle: Handle, votes: u32) -> Result {

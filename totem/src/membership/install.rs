@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use super::wire::{Message, Standing, Token};
 use super::{Event, Totem};
-use crate::transport::Route;
+use crate::transport::{Path, Route};
 use crate::{BootTime, Departure, Member, NodeId, Policy, RingId};
 
 impl<P: Policy> Totem<P> {
@@ -48,6 +48,10 @@ impl<P: Policy> Totem<P> {
         }
         let joined: Vec<Member> = new.members.iter().filter(|it| old.member(it.id) != Some(it)).copied().collect();
 
+        for member in &joined {
+            let paths = self.transport.contacts.get_mut(&member.id).into_iter().flat_map(|contact| &mut contact.paths);
+            paths.for_each(Path::forget_losses);
+        }
         self.promises.install(Some(&old), &new);
         for (place, member) in new.members.iter().enumerate().filter(|(place, _)| *place != position) {
             self.transport.vouch(member.id, member.incarnation);

@@ -53,7 +53,7 @@ impl Path {
         }
     }
 
-    /// Probes that a dead daemon left unanswered say nothing about the path.
+    /// Probes that went unanswered while a node was down, or not yet admitted, say nothing about the path.
     pub fn forget_losses(&mut self) {
         (self.losses, self.probes, self.probed_at) = (0, 0, None);
     }

@@ -64,7 +64,10 @@ fn for_absence(cause: &str, ids: &[u32], report: &Report) -> Option<Step> {
             step(format!("Give {them} an address, or a name that resolves here, and then:"), "quorumctl reload")
         }
         "wrong_key" => step(
-            format!("Copy the cluster's key file to each host that has another ({them}, or this one), and there:"),
+            format!(
+                "Copy the cluster's key file to each host that has another ({them}, or this one). After a rotation, only \
+                 the host where `key rotate` ran has the current file. Then, where you copied it:"
+            ),
             "systemctl restart quorumd",
         ),
         "wrong_cluster" => step(
