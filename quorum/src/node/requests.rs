@@ -113,7 +113,7 @@ impl Node {
     }
 
     /// Refuses what cannot be committed just now.
-    fn check_changeable(&self, now: BootTime) -> Result<(), Refusal> {
+    pub(super) fn check_changeable(&self, now: BootTime) -> Result<(), Refusal> {
         if !self.is_quorate(now) {
             return Err(no_quorum());
         }

@@ -114,6 +114,9 @@ impl Node {
         if !self.is_quorate(now) {
             return self.fail_submissions("quorum was lost", "this node has no quorum; `quorumctl why` says why");
         }
+        if let Err(refusal) = self.check_changeable(now) {
+            return self.fail_submissions("the other node of the pair was lost", &refusal.message);
+        }
         if self.submissions.under_way.as_ref().is_some_and(|it| now >= it.gives_up_at) {
             let cause = "too few nodes stored it in time (`quorumctl status` shows sick disks)";
             return self

@@ -6,10 +6,10 @@ use quorum::{Event, Request, RequestId};
 use totem::NodeId;
 
 use super::{Checker, Past, Verdict, fail};
-use crate::Time;
 use crate::world::{Action, Cluster, DiskHealth};
+use crate::{SECOND, Time};
 
-/// In timeouts, while the node runs and its disk works.
+/// In timeouts, while the node runs and its disk works. A node also allows two seconds for slow disks.
 const PATIENCE: Time = 20;
 
 #[derive(Default)]
@@ -44,7 +44,7 @@ impl Checker for Answers {
 
     fn inspect(&mut self, cluster: &Cluster, _: &Past) -> Verdict {
         for (request, &(id, since)) in &self.awaited {
-            let (host, patience) = (&cluster.hosts[id], PATIENCE * cluster.timeout + 2 * cluster.grace);
+            let (host, patience) = (&cluster.hosts[id], PATIENCE * cluster.timeout + 4 * cluster.grace + 2 * SECOND);
             if cluster.now > since + patience && !host.is_paused() && host.disk.health == DiskHealth::Fine {
                 return fail("no answer", format!("node {id} never answers #{}", request.0));
             }
