@@ -119,8 +119,11 @@ fn is_covered(past: &Past, id: NodeId) -> bool {
 impl Checker for Attributes {
     /// What a forced side wrote may be on its disks alone.
     fn acted(&mut self, _: &Cluster, past: &Past, action: &Action) {
-        if let (Action::Wipe(id) | Action::Reset(id), Some(force)) = (action, &past.force) {
-            self.keys.values_mut().for_each(|history| history.closed |= force.side.contains(id));
+        if let (Action::Wipe(id) | Action::Reset(id), Some(force)) = (action, &past.force)
+            && force.side.contains(id)
+        {
+            self.keys.values_mut().for_each(|history| history.closed = true);
+            self.revisions.clear();
         }
     }
 
