@@ -180,7 +180,7 @@ impl<P: Policy> Totem<P> {
         if fresh {
             // All that this token lists returned the previous one, and so promised all that it listed.
             if let Some(asked) = feed.listed_for.filter(|_| !restarted) {
-                let held = Held::dated(asked, token.terms);
+                let held = Held::dated(asked, token.terms.shortest(self.offer));
                 for position in (0..self.ring.members.len()).filter(|&position| token.listed.contains(position)) {
                     self.promises.hold(position, held);
                 }

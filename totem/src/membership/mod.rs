@@ -88,7 +88,7 @@ pub struct Totem<P: Policy> {
     verdict: Option<P::Verdict>,
     ring_passes: bool,
     promises: Promises,
-    /// The promise that this node gives.
+    /// The promise that this node gives. It counts none for longer, since a restart waits no longer for its holders.
     offer: Terms,
     /// When quorum ends, as the policy reckons it from the promises held.
     lease: BootTime,

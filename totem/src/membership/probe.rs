@@ -393,7 +393,7 @@ impl<P: Policy> Totem<P> {
         }
         let position = self.member_position(id);
         if let (Some(position), Some(terms)) = (position, pong.promise) {
-            self.promises.hold(position, Held::dated(sent, terms));
+            self.promises.hold(position, Held::dated(sent, terms.shortest(self.offer)));
         }
         let Reverse(its_candidate) = pong.standing.score.candidate;
         self.note_rival(now, pong.standing.score);
