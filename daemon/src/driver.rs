@@ -58,6 +58,10 @@ struct Work {
     next_request: u64,
     asked: HashMap<u64, oneshot::Sender<Answer>>,
     exit: Option<Exit>,
+    /// This pass has carried group messages.
+    carried: bool,
+    /// Nothing but group messages has come in since the status was last published.
+    published: bool,
 }
 
 /// What has input. Bit n of `sockets` is the nth receiver.
@@ -74,7 +78,7 @@ impl Driver {
         let (mut work, mut alarm) = (Work::default(), Alarm::new()?);
         self.resolve_hosts(clock::now());
         let mut woke = clock::now();
-        let mut priority = Priority::raise(woke);
+        let mut priority = Priority::raise(woke)?;
         if !priority.is_allowed() {
             info!("running without realtime priority, which needs CAP_SYS_NICE or an RLIMIT_RTPRIO of 1");
         }
@@ -86,7 +90,7 @@ impl Driver {
                 self.publisher.tell(Change::Exit(exit));
                 return Ok(exit);
             }
-            priority.worked(woke, clock::now());
+            priority.worked(woke, clock::now(), mem::take(&mut work.carried), self.node.order().timeout());
             alarm.set(self.node.deadline().min(self.groups.deadline()))?;
             let idle = drained && !self.groups.has_work(self.node.order());
             let ready = self.wait(&alarm, if idle { PollTimeout::NONE } else { PollTimeout::ZERO })?;
@@ -120,7 +124,9 @@ impl Driver {
                 let more = work.inbox.receive(socket);
                 let now = clock::now();
                 for (from, datagram) in work.inbox.datagrams().filter(|(from, _)| !self.sockets.is_own(*from)) {
-                    self.node.handle_packet(now, from, datagram);
+                    let only_messages = self.node.handle_packet(now, from, datagram);
+                    work.carried |= only_messages;
+                    work.published &= only_messages;
                 }
                 if !more {
                     break;
@@ -136,6 +142,7 @@ impl Driver {
         if ready.members {
             self.groups.poll();
         }
+        work.carried |= ready.members || self.groups.has_work(self.node.order());
         self.groups.read(self.node.order());
         if ready.signals {
             let pending = self.signals.take();
@@ -149,7 +156,8 @@ impl Driver {
             }
         }
         let now = clock::now();
-        if now >= self.node.deadline() {
+        if now >= self.node.deadline_besides_messages() {
+            work.published = false;
             self.node.handle_timeout(now);
         }
     }
@@ -157,6 +165,7 @@ impl Driver {
     /// Whoever asked may have gone, so an answer that cannot be sent is no error.
     fn obey(&mut self, work: &mut Work, command: Command) {
         let now = clock::now();
+        work.published = false;
         match command {
             Command::Request(request, answer) => {
                 work.next_request += 1;
@@ -196,11 +205,12 @@ impl Driver {
 
     /// Takes the node's outputs, telling local clients before any peer. Returns whether none is left.
     fn emit(&mut self, work: &mut Work) -> bool {
-        self.publish(work);
+        if !mem::replace(&mut work.published, true) {
+            self.publish(work);
+        }
         for sent in 0..TRANSMITS_PER_PASS {
             if !self.node.poll_transmit(clock::now(), &mut work.transmit) {
-                // Sending may have given rise to events.
-                return sent == 0 || !self.publish(work);
+                return true;
             }
             // On the representative, a local sender need not wait while its message goes to every other node.
             if sent == 0 && self.node.order().delivers_own() {
@@ -211,13 +221,11 @@ impl Driver {
         false
     }
 
-    /// Returns whether there were any events.
-    fn publish(&mut self, work: &mut Work) -> bool {
+    fn publish(&mut self, work: &mut Work) {
         let (mut changes, mut attrs, mut answers) = (Vec::new(), Vec::new(), Vec::new());
-        let (mut any, mut hosts_may_differ) = (false, false);
+        let mut hosts_may_differ = false;
         self.recorder.check_lease(&self.node, clock::now());
         while let Some(event) = self.node.poll_event() {
-            any = true;
             self.narrator.event(&event);
             self.recorder.event(&event);
             match event {
@@ -254,7 +262,6 @@ impl Driver {
         if hosts_may_differ {
             self.resolve_hosts(now);
         }
-        any
     }
 
     fn resolve_hosts(&self, now: BootTime) {

@@ -14,6 +14,7 @@ pub mod import;
 pub mod link;
 mod listener;
 mod log;
+mod memory;
 mod metrics;
 pub mod net;
 mod priority;

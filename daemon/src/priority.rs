@@ -1,87 +1,145 @@
 //! Keeps the protocol thread running on a busy host, as far as the host allows.
 #![allow(unsafe_code)]
 
+use std::io;
+use std::sync::atomic::Ordering::SeqCst;
+use std::sync::atomic::{AtomicBool, AtomicU64};
+use std::sync::{Arc, mpsc};
 use std::time::Duration;
 
 use nix::libc;
-use nix::sys::resource::{RLIM_INFINITY, Resource, getrlimit, setrlimit};
+use nix::unistd::gettid;
 use totem::BootTime;
 
-const WINDOW: Duration = Duration::from_millis(100);
-/// A thread that works longer than this in a window is carrying a flood, and must share the processor.
-const HEAVY: Duration = Duration::from_millis(5);
-const LIGHT: Duration = Duration::from_millis(2);
+use crate::{clock, threads};
 
-/// Lets the buffers of a flood of messages be used again, where glibc would return each to the kernel and fault in
-/// the next.
-pub fn keep_spare_heap() {
-    #[cfg(target_env = "gnu")]
-    // SAFETY: both calls take only numbers, and change no memory's contents.
-    unsafe {
-        libc::mallopt(libc::M_MMAP_THRESHOLD, 1 << 20);
-        libc::mallopt(libc::M_TRIM_THRESHOLD, 4 << 20);
-    }
-}
+const CALLER: libc::pid_t = 0;
 
-/// Keeps each page in memory once it is used, so that neither swap nor a hung disk can stall the daemon.
-pub fn lock_memory() -> bool {
-    let Ok((_, hard)) = getrlimit(Resource::RLIMIT_MEMLOCK) else { return false };
-    // Under a finite limit, locking would make some later allocation fail. With a limit of zero it succeeds only
-    // for a process that is exempt from the limit.
-    let soft = if hard == RLIM_INFINITY { hard } else { 0 };
-    // SAFETY: it takes only flags, and changes no memory's contents.
-    setrlimit(Resource::RLIMIT_MEMLOCK, soft, hard).is_ok()
-        && unsafe { libc::mlockall(libc::MCL_CURRENT | libc::MCL_FUTURE | libc::MCL_ONFAULT) } == 0
-}
+/// Group messages soon share the processor with the clients that they are for.
+const MESSAGES: Budget =
+    Budget { window: Duration::from_millis(100), heavy: Duration::from_millis(5), light: Duration::from_millis(2) };
+/// Other work may come in long bursts, as when a large ring forms, but must not keep a core for good.
+const ALL_WORK: Budget =
+    Budget { window: Duration::from_secs(1), heavy: Duration::from_millis(700), light: Duration::from_millis(200) };
 
-/// Gives the calling thread realtime priority while it has little to do, and takes it away during floods, when it
-/// would starve the host and the very clients that it works for.
+/// Gives the calling thread realtime priority, and takes it away during floods, when it would starve the host and the
+/// very clients that it works for.
 pub struct Priority {
-    allowed: bool,
-    load: Load,
+    /// `None` where realtime priority is not allowed.
+    lifeguard: Option<(mpsc::SyncSender<()>, Arc<Watch>)>,
+    messages: Load,
+    all_work: Load,
+    state: State,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum State {
+    Realtime,
+    Lowered,
+    /// Raised by the lifeguard. It has until then for a backlog in which tokens wait.
+    Rescued(BootTime),
+}
+
+/// What the thread shares with its lifeguard, which gives it its priority back if a busy host starves it.
+#[derive(Default)]
+struct Watch {
+    lowered: AtomicBool,
+    /// While it is lowered: by when it must have run again, on the boot clock.
+    due: AtomicU64,
 }
 
 impl Priority {
-    pub fn raise(now: BootTime) -> Self {
-        Self { allowed: set_realtime(true), load: Load { since: now, busy: Duration::ZERO, heavy: false } }
+    pub fn raise(now: BootTime) -> io::Result<Self> {
+        let mut lifeguard = None;
+        if set_realtime(CALLER, true) {
+            let ((call, calls), watch, thread) = (mpsc::sync_channel(1), Arc::<Watch>::default(), gettid().as_raw());
+            lifeguard = Some((call, watch.clone()));
+            threads::spawn("lifeguard", move || guard(thread, &watch, &calls))?;
+        }
+        let (messages, all_work) = (Load::new(MESSAGES, now), Load::new(ALL_WORK, now));
+        Ok(Self { lifeguard, messages, all_work, state: State::Realtime })
     }
 
     pub fn is_allowed(&self) -> bool {
-        self.allowed
+        self.lifeguard.is_some()
     }
 
-    pub fn worked(&mut self, from: BootTime, to: BootTime) {
-        let was_heavy = self.load.heavy;
-        self.load.add(from, to);
-        if self.allowed && self.load.heavy != was_heavy {
-            set_realtime(was_heavy);
+    pub fn worked(&mut self, from: BootTime, to: BootTime, on_messages: bool, timeout: Duration) {
+        self.messages.add(from, if on_messages { to } else { from });
+        self.all_work.add(from, to);
+        let Some((call, watch)) = &self.lifeguard else { return };
+        let (flooded, patience) = (self.messages.heavy || self.all_work.heavy, timeout / 12);
+        watch.due.store((to + patience).0, SeqCst);
+        let next = match self.state {
+            _ if !flooded => State::Realtime,
+            State::Lowered if !watch.lowered.load(SeqCst) => State::Rescued(to + patience.min(MESSAGES.heavy)),
+            State::Rescued(until) if to < until => self.state,
+            State::Realtime | State::Lowered | State::Rescued(_) => State::Lowered,
+        };
+        if std::mem::replace(&mut self.state, next) != next {
+            // The lifeguard is called first: once lowered, this thread may not run for long.
+            watch.lowered.store(next == State::Lowered, SeqCst);
+            let _ = call.try_send(());
+            set_realtime(CALLER, next != State::Lowered);
+            if next == State::Lowered && !watch.lowered.load(SeqCst) {
+                // The rescue came first, and was undone.
+                set_realtime(CALLER, true);
+            }
         }
     }
 }
 
+fn guard(thread: libc::pid_t, watch: &Watch, calls: &mpsc::Receiver<()>) {
+    set_realtime(CALLER, true);
+    for () in calls {
+        while watch.lowered.load(SeqCst) {
+            match BootTime(watch.due.load(SeqCst)) - clock::now() {
+                Duration::ZERO => {
+                    set_realtime(thread, true);
+                    watch.lowered.store(false, SeqCst);
+                }
+                left => std::thread::sleep(left),
+            }
+        }
+    }
+}
+
+/// Work beyond `heavy` in one window is a flood, which lasts until a window has no more than `light`.
+struct Budget {
+    window: Duration,
+    heavy: Duration,
+    light: Duration,
+}
+
 struct Load {
+    budget: Budget,
     since: BootTime,
     busy: Duration,
     heavy: bool,
 }
 
 impl Load {
+    fn new(budget: Budget, since: BootTime) -> Self {
+        Self { budget, since, busy: Duration::ZERO, heavy: false }
+    }
+
     fn add(&mut self, from: BootTime, to: BootTime) {
-        if from - self.since >= WINDOW {
-            self.heavy &= self.busy > LIGHT && from - self.since < 2 * WINDOW;
+        let Budget { window, heavy, light } = self.budget;
+        if from - self.since >= window {
+            self.heavy &= self.busy > light && from - self.since < 2 * window;
             (self.since, self.busy) = (from, Duration::ZERO);
         }
         self.busy += to - from;
-        self.heavy |= self.busy > HEAVY;
+        self.heavy |= self.busy > heavy;
     }
 }
 
-fn set_realtime(on: bool) -> bool {
+fn set_realtime(thread: libc::pid_t, on: bool) -> bool {
     let policy = if on { libc::SCHED_RR } else { libc::SCHED_OTHER } | libc::SCHED_RESET_ON_FORK;
     // The kernel's `sched_param` is this one number. The system call is made directly, as musl's wrapper refuses.
     let priority = libc::c_int::from(on);
-    // SAFETY: the kernel reads one `c_int`, which outlives the call. Thread 0 is the caller.
-    unsafe { libc::syscall(libc::SYS_sched_setscheduler, 0, policy, &raw const priority) == 0 }
+    // SAFETY: the kernel reads one `c_int`, which outlives the call.
+    unsafe { libc::syscall(libc::SYS_sched_setscheduler, thread, policy, &raw const priority) == 0 }
 }
 
 #[cfg(test)]
@@ -90,7 +148,7 @@ mod tests {
 
     #[test]
     fn a_flood_is_heavy_at_once_and_until_it_ends() {
-        let mut load = Load { since: BootTime(0), busy: Duration::ZERO, heavy: false };
+        let mut load = Load::new(MESSAGES, BootTime(0));
         let mut work = |at_ms: u64, micros: u64| {
             let from = BootTime(0) + Duration::from_millis(at_ms);
             load.add(from, from + Duration::from_micros(micros));
@@ -100,5 +158,21 @@ mod tests {
         assert!(work(1000, 6000));
         assert!((1010..2000).all(|at| work(at, 900)));
         assert!(!work(2300, 100));
+    }
+
+    #[test]
+    fn a_lowered_thread_that_does_not_run_gets_its_priority_back() {
+        let policy =
+            || std::fs::read_to_string("/proc/thread-self/stat").unwrap().split(' ').nth(40).unwrap().to_owned();
+        let began = clock::now();
+        let mut priority = Priority::raise(began - MESSAGES.window / 2).unwrap();
+        let raised = policy();
+        assert_eq!(raised == "2", priority.is_allowed());
+        priority.worked(began - 2 * MESSAGES.heavy, began, true, Duration::from_secs(6));
+        assert_eq!(policy(), "0");
+        while policy() != raised {
+            assert!(clock::now() < began + Duration::from_secs(30));
+            std::thread::sleep(Duration::from_millis(10));
+        }
     }
 }

@@ -22,7 +22,7 @@ use crate::net::Keeper;
 use crate::reload::{Loaded, Reloader};
 use crate::store::{self, Store};
 use crate::systemd::{self, Notifier};
-use crate::{clock, demo, history, holder_lock, link, listener, log, metrics, priority, server, threads};
+use crate::{clock, demo, history, holder_lock, link, listener, log, memory, metrics, server, threads};
 
 /// Starting again would not help; `EX_CONFIG` in sysexits.h. The units do not restart on it.
 const NEEDS_A_PERSON: u8 = 78;
@@ -180,8 +180,8 @@ struct Parts<'a> {
 /// Starts the other threads, and runs the node on this one.
 fn serve(parts: Parts<'_>, listener: UnixListener) -> anyhow::Result<Exit> {
     let Parts { cli, holder_lock, config, loaded, store, stored, signals } = parts;
-    priority::keep_spare_heap();
-    if !priority::lock_memory() {
+    memory::keep_spare_heap();
+    if !memory::lock_memory() {
         info!("running without locked memory, which needs CAP_IPC_LOCK or an unlimited RLIMIT_MEMLOCK");
     }
     let seed = ring::rand::generate(&SystemRandom::new()).map_err(|_| anyhow!("the kernel gives no random numbers"))?;

@@ -27,7 +27,7 @@ const BUSY_APPENDS: u64 = 32;
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
-    #[error("cannot use {}: {cause}\nhelp: check its owner and mode, or name another folder with --state-dir", path.display())]
+    #[error("cannot use {}: {cause}\nhelp: check that it exists, and its owner and mode, or name another folder with --state-dir", path.display())]
     Io { path: PathBuf, cause: io::Error },
     #[error("a running quorumd is using {}\nhelp: stop it first; each daemon needs a --state-dir of its own", .0.display())]
     InUse(PathBuf),

@@ -23,7 +23,7 @@ pub fn apply(roll: &Roll, edit: &Edit, present: &[NodeId]) -> Result<Roll, Refus
     match edit {
         Edit::Add { id, spec } => {
             if settings.nodes.insert(*id, spec.clone()).is_some_and(|known| known != *spec) {
-                return Err(Invalid.because(format!("the cluster already has a node {id}; choose another id")));
+                return Err(Invalid.because(format!("the cluster already has a node {id}, with other settings; a new node needs an id and addresses of its own")));
             }
         }
         Edit::Remove { id } => drop(settings.nodes.remove(id).ok_or_else(|| unknown(*id))?),

@@ -65,9 +65,11 @@ pub fn obstacle(rules: &Rules, ballots: &[&Ballot<'_>]) -> Option<Obstacle> {
     }
 
     // A node may have stored a step, or committed to a ring, that it no longer knows of. With every voter here,
-    // some other member knows of it too, unless such nodes could have acted alone.
+    // some other member knows of it too, unless such nodes could have acted alone. For that to hold of this ring
+    // in its turn, members that pass must have its sequence on disk.
     let unreliable = |at: usize| stateless[at] || !ballots[at].durable;
-    let excused = rules.founded && all_voters && !tally.could_commit(unreliable);
+    let excused =
+        rules.founded && all_voters && !tally.could_commit(unreliable) && tally.passes(|at| ballots[at].durable);
     let reliable = |at: usize| excused || !unreliable(at);
     if !tally.passes(reliable) {
         let lost = !tally.passes(|at| !stateless[at]);

@@ -116,7 +116,9 @@ impl Meddler for Fuzzer {
             if let Ok(found) = journal::read(&damaged) {
                 // Only the last append can lie above the mark, where damage looks like a torn write.
                 let kept = whole.entries.starts_with(&found.entries) && found.entries.len() + 1 >= whole.entries.len();
-                assert!(kept, "a damaged state file was taken for a sound one");
+                // A change may also complete an append that a power loss cut short.
+                let mended = found.entries.split_last().is_some_and(|(_, rest)| rest == whole.entries);
+                assert!(kept || mended, "a damaged state file was taken for a sound one");
             }
             let mut entries: Vec<Vec<u8>> = whole.entries.iter().map(|entry| entry.to_vec()).collect();
             let chosen = self.rng.usize(..entries.len());

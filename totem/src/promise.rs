@@ -128,6 +128,7 @@ impl Promises {
         }
     }
 
+    #[inline]
     pub fn held(&self, position: usize) -> Held {
         self.pairs[position].held
     }

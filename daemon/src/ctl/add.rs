@@ -41,6 +41,7 @@ pub fn run(Args { addresses, id, name, votes, witness, priority }: Args, context
         let key = printable(&report.cluster.key_file.to_string_lossy());
         context
             .note(&format!("on the new host: save this file as {DEFAULT_PATH}, copy {key} there, and start quorumd"));
+        context.note("a host that was in a cluster before needs `quorumctl reset` first");
     }
     Ok(ExitCode::SUCCESS)
 }

@@ -15,14 +15,22 @@ use signal_hook::consts::{SIGINT, SIGTERM};
 use super::context::write_out;
 use super::{Context, Outcome, group};
 
-const GROUP: &[u8] = b"probe";
 /// The most that a flood has sent and not yet got back.
 const WINDOW_MESSAGES: u64 = 8192;
 const WINDOW_BYTES: u64 = 4 << 20;
 const PATIENCE: Duration = Duration::from_millis(100);
 
+#[derive(clap::Args)]
+pub struct Args {
+    /// The group for messages
+    #[arg(long, global = true, value_name = "NAME", default_value = "probe")]
+    group: String,
+    #[command(subcommand)]
+    command: Command,
+}
+
 #[derive(clap::Subcommand)]
-pub enum Command {
+enum Command {
     /// Time the client library's quorum check
     Query {
         /// How many checks to time
@@ -63,12 +71,13 @@ fn seconds(text: &str) -> anyhow::Result<Duration> {
     Ok(Duration::try_from_secs_f64(text.trim().parse()?)?)
 }
 
-pub fn run(command: Command, context: &Context) -> Outcome {
+pub fn run(Args { group, command }: Args, context: &Context) -> Outcome {
+    let join = |size| Member::join(&group, size, context);
     match command {
         Command::Query { count } => query(count, context),
-        Command::Latency { size, count, gap } => latency(Member::join(size, context)?, count, gap),
-        Command::Flood { size, seconds } => flood(Member::join(size, context)?, seconds),
-        Command::Listen => listen(context),
+        Command::Latency { size, count, gap } => latency(join(size)?, count, gap),
+        Command::Flood { size, seconds } => flood(join(size)?, seconds),
+        Command::Listen => listen(join),
     }
 }
 
@@ -82,9 +91,9 @@ struct Member {
 }
 
 impl Member {
-    fn join(size: usize, context: &Context) -> Result<Self, Error> {
+    fn join(name: &str, size: usize, context: &Context) -> Result<Self, Error> {
         Ok(Self {
-            group: group::join(GROUP, context)?,
+            group: group::join(name.as_bytes(), context)?,
             message: vec![0; size],
             sent: 0,
             own: 0,
@@ -156,12 +165,12 @@ fn flood(mut member: Member, duration: Duration) -> Outcome {
     print_line(format!("{{\"sent\":{sent},\"per_s\":{rate:.0},\"mb_per_s\":{:.1}}}", rate * size as f64 / 1e6))
 }
 
-fn listen(context: &Context) -> Outcome {
+fn listen(join: impl Fn(usize) -> Result<Member, Error>) -> Outcome {
     let stopping = Arc::new(AtomicBool::new(false));
     for signal in [SIGTERM, SIGINT] {
         signal_hook::flag::register(signal, stopping.clone())?;
     }
-    let mut member = Member::join(0, context)?;
+    let mut member = join(0)?;
     while !stopping.load(Ordering::Relaxed) {
         member.receive(PATIENCE)?;
     }

@@ -86,8 +86,7 @@ enum Command {
     /// Print a corosync.conf as TOML; what has no equivalent is named on standard error
     Import(import::Args),
     /// Measure this node's speed
-    #[command(subcommand)]
-    Bench(bench::Command),
+    Bench(bench::Args),
 }
 
 /// How a command ends. An error is printed, and gives exit status 1.
@@ -115,7 +114,7 @@ pub fn main() -> ExitCode {
         Command::Keygen(args) => keygen::run(args, &context),
         Command::Check(args) => check::run(args, &context),
         Command::Import(args) => import::run(args, &context),
-        Command::Bench(command) => bench::run(command, &context),
+        Command::Bench(args) => bench::run(args, &context),
     };
     outcome.unwrap_or_else(|error| context.fail(&error))
 }

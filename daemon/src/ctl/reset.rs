@@ -18,7 +18,9 @@ pub struct Args {
 }
 
 pub fn run(Args { state_dir }: Args, context: &Context) -> Outcome {
-    let mut store = Store::open(&state_dir)?;
+    // A new host has no folder yet. Any other missing folder is more likely a slip, which must not pass for a reset.
+    let is_default = state_dir.as_os_str() == store::DEFAULT_DIR;
+    let mut store = if is_default { Store::open_or_create(&state_dir) } else { Store::open(&state_dir) }?;
     let copy = store.keep_copy().context("cannot keep a copy of the state, so it is left as it was")?;
     store.replace(&Stored::reset_entry()).with_context(|| format!("cannot write to {}", state_dir.display()))?;
     context.show(&json!({ "state_dir": state_dir, "copy": copy }), || {

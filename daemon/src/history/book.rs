@@ -1,6 +1,8 @@
 //! The entries that are kept, as lines of JSON.
 
 use std::collections::VecDeque;
+use std::mem::replace;
+use std::sync::Arc;
 
 use quorumd_ipc::{History, HistoryEntry, HistoryEvent};
 
@@ -17,7 +19,7 @@ pub struct Book {
 }
 
 struct Line {
-    text: Box<str>,
+    text: Arc<str>,
     stall: bool,
     written: bool,
 }
@@ -34,7 +36,7 @@ impl Book {
         serde_json::from_str(text).map(|entry: HistoryEntry| self.push(text.into(), &entry.event, true)).is_ok()
     }
 
-    fn push(&mut self, text: Box<str>, event: &HistoryEvent, written: bool) {
+    fn push(&mut self, text: Arc<str>, event: &HistoryEvent, written: bool) {
         let stall = matches!(event, HistoryEvent::Stalled { .. });
         self.bytes += text.len();
         self.stalls += usize::from(stall);
@@ -53,14 +55,10 @@ impl Book {
         History { entries, older }
     }
 
-    /// The text of all lines, or of those not yet taken.
-    pub fn take_text(&mut self, all: bool) -> String {
-        let mut text = String::new();
-        for line in self.lines.iter_mut().filter(|line| all || !line.written) {
-            line.written = true;
-            text.extend([&line.text, "\n"]);
-        }
-        text
+    /// All lines, or those not yet taken. They are shared, as a copy of them all would stay with the allocator.
+    pub fn take_lines(&mut self, all: bool) -> Vec<Arc<str>> {
+        let taken = self.lines.iter_mut().filter_map(|line| (!replace(&mut line.written, true) || all).then_some(line));
+        taken.map(|line| line.text.clone()).collect()
     }
 }
 

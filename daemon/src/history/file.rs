@@ -2,9 +2,10 @@
 //! when it has reached twice what is kept. A torn or damaged line costs only itself.
 
 use std::fs::{self, File, OpenOptions};
-use std::io::{self, ErrorKind, Read, Write};
+use std::io::{self, BufWriter, ErrorKind, Read, Write};
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use nix::fcntl::OFlag;
 use serde::Deserialize;
@@ -35,8 +36,8 @@ struct Size {
 }
 
 impl Size {
-    fn with(self, text: &str) -> Self {
-        Self { bytes: self.bytes + text.len(), lines: self.lines + text.lines().count() }
+    fn with<'a>(self, lines: impl Iterator<Item = &'a str>) -> Self {
+        lines.fold(self, |size, line| Self { bytes: size.bytes + line.len() + 1, lines: size.lines + 1 })
     }
 }
 
@@ -59,7 +60,7 @@ pub fn read(path: &Path) -> io::Result<Contents> {
     let mut book = Book::default();
     let damaged_lines = text.lines().skip(format.is_some().into()).filter(|line| !book.restore(line)).count();
     let sound = format.is_some() && damaged_lines == 0 && text.ends_with('\n');
-    Ok(Contents { book, damaged_lines, size: sound.then(|| Size::default().with(&text)) })
+    Ok(Contents { book, damaged_lines, size: sound.then(|| Size::default().with(text.lines())) })
 }
 
 pub struct Writer {
@@ -69,8 +70,8 @@ pub struct Writer {
 }
 
 pub enum Batch {
-    Append(String),
-    Replace(String),
+    Append(Vec<Arc<str>>),
+    Replace(Vec<Arc<str>>),
 }
 
 impl Writer {
@@ -93,9 +94,12 @@ impl Writer {
     pub fn next_batch(&self, book: &mut Book) -> Batch {
         match self.size {
             Some(size) if size.bytes < 2 * MAX_BYTES && size.lines < 2 * MAX_ENTRIES => {
-                Batch::Append(book.take_text(false))
+                Batch::Append(book.take_lines(false))
             }
-            _ => Batch::Replace(format!("{{\"history_format\":{FORMAT}}}\n{}", book.take_text(true))),
+            _ => {
+                let header = format!("{{\"history_format\":{FORMAT}}}").into();
+                Batch::Replace([header].into_iter().chain(book.take_lines(true)).collect())
+            }
         }
     }
 
@@ -103,27 +107,27 @@ impl Writer {
     pub fn write(&mut self, batch: Batch) -> io::Result<()> {
         let before = self.size.take().unwrap_or_default();
         self.size = Some(match batch {
-            Batch::Append(text) if text.is_empty() => before,
-            Batch::Append(text) => {
-                write_through(OpenOptions::new().append(true), &self.path, &text)?;
-                before.with(&text)
+            Batch::Append(lines) if lines.is_empty() => before,
+            Batch::Append(lines) => {
+                write_through(OpenOptions::new().append(true), &self.path, &lines)?;
+                before.with(lines.iter().map(Arc::as_ref))
             }
-            Batch::Replace(text) => {
+            Batch::Replace(lines) => {
                 let draft = self.path.with_extension("new");
-                write_through(OpenOptions::new().write(true).create(true).truncate(true), &draft, &text)?;
+                write_through(OpenOptions::new().write(true).create(true).truncate(true), &draft, &lines)?;
                 fs::rename(draft, &self.path)?;
                 File::open(self.path.with_file_name("."))?.sync_all()?;
-                Size::default().with(&text)
+                Size::default().with(lines.iter().map(Arc::as_ref))
             }
         });
         Ok(())
     }
 }
 
-fn write_through(options: &mut OpenOptions, path: &Path, text: &str) -> io::Result<()> {
-    let mut file = options.mode(0o600).custom_flags(OFlag::O_NOFOLLOW.bits()).open(path)?;
-    file.write_all(text.as_bytes())?;
-    file.sync_data()
+fn write_through(options: &mut OpenOptions, path: &Path, lines: &[Arc<str>]) -> io::Result<()> {
+    let mut file = BufWriter::new(options.mode(0o600).custom_flags(OFlag::O_NOFOLLOW.bits()).open(path)?);
+    lines.iter().try_for_each(|line| writeln!(file, "{line}"))?;
+    file.into_inner()?.sync_data()
 }
 
 #[cfg(test)]

@@ -136,12 +136,14 @@ impl Node {
         self.settle(now);
     }
 
-    /// One datagram, which is opened in place.
-    pub fn handle_packet(&mut self, now: BootTime, from: SocketAddr, packet: &mut [u8]) {
+    /// One datagram, which is opened in place. Returns whether it served group messages alone.
+    pub fn handle_packet(&mut self, now: BootTime, from: SocketAddr, packet: &mut [u8]) -> bool {
         self.totem.begin_input(now);
-        if self.totem.handle_packet(now, from, packet, &mut self.electorate) {
+        let concerns_more = self.totem.handle_packet(now, from, packet, &mut self.electorate);
+        if concerns_more {
             self.settle(now);
         }
+        !concerns_more
     }
 
     /// The write under way is durable, or has failed.
@@ -179,6 +181,11 @@ impl Node {
     /// When `handle_timeout` is due. It is never after the end of a running lease.
     pub fn deadline(&self) -> BootTime {
         self.deadline.min(self.totem.delivery_deadline())
+    }
+
+    /// Group messages need only `poll_transmit`, so before this time `handle_timeout` has nothing to do.
+    pub fn deadline_besides_messages(&self) -> BootTime {
+        self.deadline.min(self.totem.deadline())
     }
 
     /// Lets every part act on what has changed, until none has more to do.

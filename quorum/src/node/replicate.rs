@@ -64,6 +64,11 @@ impl Node {
 
     /// Whether the promises that this node holds pass that roll, with time to spare.
     pub(super) fn would_keep_lease(&self, now: BootTime, roll: &Roll) -> bool {
+        // A node that was removed is about to end for good, so no roll may come to need it.
+        let (me, rules) = (self.config.id, self.electorate.rules());
+        if roll.votes_of(me) > 0 && (self.saver.local.removed || rules.removed.contains(&me)) {
+            return false;
+        }
         let held: Vec<Held> = self.totem.held().collect();
         Tally::new([roll], self.view.ring.ids()).passes(|at| held[at].until > now + self.totem.timeout() / 3)
     }

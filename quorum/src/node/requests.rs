@@ -66,7 +66,7 @@ impl Node {
 
     /// How long a request may wait: time for a failover or two, and for a slow disk.
     pub(super) fn patience(&self) -> Duration {
-        (self.totem.timeout() + self.view.rules.roll.options.stop_grace) * 4 + Duration::from_secs(2)
+        (self.totem.timeout() + self.view.rules.roll.terms().grace()) * 4 + Duration::from_secs(2)
     }
 
     /// `None` if the answer comes later.

@@ -451,7 +451,7 @@ impl Node {
                 return Err(InProgress.because(format!("in progress: node {id} is leaving already")));
             }
         }
-        edit::apply(&rules.roll, edit, &ring.ids().collect::<Vec<_>>())
+        edit::apply(&rules.roll, edit, &ring.ids().filter(|id| !rules.removed.contains(id)).collect::<Vec<_>>())
     }
 
     fn serve_rotation(&mut self, now: BootTime, position: usize, batch: u64, new: totem::Key) -> bool {

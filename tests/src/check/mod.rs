@@ -137,6 +137,7 @@ impl Checks {
         match &cluster.hosts[id].page {
             Some(page) if !previous.is_some_and(|previous| page.renews(previous, cluster.now)) => {
                 self.past.changed = cluster.now;
+                self.past.published(&page.status);
                 self.each(|checker, past| checker.changed(cluster, past, page, previous))
             }
             _ => Ok(()),

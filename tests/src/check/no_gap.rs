@@ -1,5 +1,7 @@
 //! G2: when a minority fails, survivors that reach each other keep quorum, and go on without it within 1.1 T.
 
+use std::collections::BTreeMap;
+
 use quorum::{Obstacle, Request, RequestId};
 use totem::{NodeId, RingSeq};
 
@@ -24,6 +26,8 @@ struct Crash {
 pub struct NoGap {
     /// Members of the last quiet ring that no fault has touched since. Sorted.
     survivors: Vec<NodeId>,
+    /// Nodes that the faults leave outvoted, or did, and until when the ring without them may be forming still.
+    outvoted: BTreeMap<NodeId, Time>,
     rules: Option<Rules>,
     ring: RingSeq,
     /// The start of the quiet spell that they were taken from.
@@ -113,6 +117,11 @@ impl Checker for NoGap {
             self.untouched = None;
         }
         self.disturb(cluster);
+        if matches!(action, Action::Network(_)) || self.outvoted.values().any(|until| *until == Time::MAX) {
+            let dropped_by = cluster.now + 2 * cluster.timeout + cluster.grace;
+            self.outvoted.values_mut().for_each(|until| *until = dropped_by.min(*until));
+            self.outvoted.extend(cluster.hosts.ids().filter(|&id| is_outvoted(cluster, id)).map(|id| (id, Time::MAX)));
+        }
     }
 
     fn ended(&mut self, cluster: &Cluster, _: &Past, _: NodeId) {
@@ -155,6 +164,7 @@ impl Checker for NoGap {
         let can_represent = survivors.iter().any(|&id| previous.status.ring.member(id).is_some_and(|m| !m.witness));
         if can_represent
             && !is_excused
+            && self.outvoted.get(&id).is_none_or(|until| cluster.now > *until)
             && !is_outvoted(cluster, id)
             && past.force.is_none()
             && Rules::surely_pass(cluster, &survivors)

@@ -10,7 +10,10 @@ use crate::{PerNode, Time};
 /// A force is in effect, and the nodes that it left out have yet to return.
 pub struct Force {
     pub side: Vec<NodeId>,
+    by: NodeId,
     request: RequestId,
+    /// It has neither taken effect, nor been answered, nor been lost in a restart.
+    pending: bool,
     pub acknowledged: bool,
 }
 
@@ -74,7 +77,10 @@ impl Past {
     pub(super) fn acted(&mut self, cluster: &Cluster, action: &Action) {
         self.disturbed = cluster.now;
         match *action {
-            Action::Start(id) => self.two_node |= cluster.hosts[id].file.options.two_node,
+            Action::Start(id) => {
+                self.two_node |= cluster.hosts[id].file.options.two_node;
+                self.force.iter_mut().for_each(|force| force.pending &= force.by != id);
+            }
             Action::Wipe(id) | Action::Reset(id) => self.state_lost |= cluster.hosts[id].runs > 0,
             _ => {}
         }
@@ -89,7 +95,7 @@ impl Past {
             Request::SetExpectedVotes { force: true, .. } => {
                 let ring = cluster.hosts[id].page.iter().flat_map(|page| page.status.ring.ids());
                 let side = ring.filter(|&other| other == id || !cluster.network.is_severed(id, other)).collect();
-                self.force = Some(Force { side, request: number, acknowledged: false });
+                self.force = Some(Force { side, by: id, request: number, pending: true, acknowledged: false });
                 self.era += 1;
             }
             _ => {}
@@ -107,12 +113,23 @@ impl Past {
             // The force takes effect once the ring has lost those that are absent.
             Event::Notice { text, .. } if text.starts_with("quorum was forced") => {
                 let side = cluster.hosts[id].page.iter().flat_map(|page| page.status.ring.ids());
-                self.force.iter_mut().for_each(|force| force.side = side.clone().collect());
+                self.force.iter_mut().for_each(|force| (force.side, force.pending) = (side.clone().collect(), false));
             }
-            Event::Answer { request, answer: Ok(_) } => {
-                self.force.iter_mut().for_each(|force| force.acknowledged |= force.request == *request);
+            Event::Answer { request, answer } => {
+                if let Some(force) = self.force.as_mut().filter(|force| force.request == *request) {
+                    (force.pending, force.acknowledged) = (false, answer.is_ok());
+                }
             }
             _ => {}
+        }
+    }
+
+    /// A forced ring may be published before its notice.
+    pub(super) fn published(&mut self, status: &Status) {
+        if let Some(force) =
+            self.force.as_mut().filter(|force| force.by == status.node_id && force.pending && status.lease.is_some())
+        {
+            force.side.retain(|id| status.ring.contains(*id));
         }
     }
 

@@ -1,6 +1,6 @@
 //! G3: while the faults stay the same, membership settles, and a node that reaches a quorum gets a quorate ring.
 
-use quorum::Event;
+use quorum::{Event, Obstacle};
 use totem::NodeId;
 
 use super::{Checker, Past, Rules, Verdict, fail};
@@ -32,6 +32,11 @@ fn can_meet(cluster: &Cluster) -> bool {
     let mut keys = cluster.hosts.iter().filter_map(|host| host.report(cluster.now)).map(|report| report.key);
     let same_key = keys.next().is_none_or(|first| keys.all(|key| key == first));
     same_key && !(cluster.network.names_broken || (unlisted && cluster.network.multicast_dropped))
+}
+
+/// After a renumbering the record's addresses are stale, so one of two nodes must have the other in its file.
+fn are_strangers(cluster: &Cluster, a: NodeId, b: NodeId) -> bool {
+    a != b && cluster.network.layout.subnet > 0 && !cluster.hosts[a].file.covers(b) && !cluster.hosts[b].file.covers(a)
 }
 
 fn is_witness(host: &Host) -> bool {
@@ -73,15 +78,21 @@ fn deserves_quorum(cluster: &Cluster, past: &Past, reach: &[NodeId]) -> bool {
     })
 }
 
+fn has_leader(cluster: &Cluster) -> bool {
+    cluster.hosts.iter().any(|host| host.quorate(cluster.now).is_some_and(|page| page.names_itself_leader()))
+}
+
 fn judge_quorum(cluster: &Cluster, past: &Past) -> Verdict {
-    let has_leader = |host: &Host| host.quorate(cluster.now).is_some_and(|page| page.names_itself_leader());
-    if cluster.hosts.iter().any(has_leader) {
+    if has_leader(cluster) {
         return Ok(());
     }
     let up = || cluster.hosts.iter().filter(|host| host.is_up());
     let mut judged = Vec::new();
     for hub in up().filter(|host| !is_witness(host)) {
-        let reach: Vec<NodeId> = up().map(|host| host.id).filter(|&id| cluster.network.is_clean(hub.id, id)).collect();
+        let reach: Vec<NodeId> = up()
+            .map(|host| host.id)
+            .filter(|&id| cluster.network.is_clean(hub.id, id) && !are_strangers(cluster, hub.id, id))
+            .collect();
         let is_listed = || {
             let all = Rules::held_by(cluster, reach.iter().copied());
             all.iter().all(|rules| rules.lists(hub.id))
@@ -117,7 +128,13 @@ fn judge_rings(cluster: &Cluster, past: &Past) -> Verdict {
             return complain("G3 members disagree", host.id);
         }
         let is_quorate = |id| cluster.hosts[id].quorate(cluster.now).is_some();
-        if is_quorate(host.id) && !ring.ids().all(is_quorate) {
+        let rules = Rules::of(host, cluster.now);
+        // A node that is added to a `two_node` pair waits for both of the pair.
+        let awaits_pair = |id| {
+            let old = rules.iter().filter(|rules| rules.is_changing()).map(|rules| &rules.sides[0]).next();
+            old.is_some_and(|old| old.two_node && !old.votes.contains_key(&id))
+        };
+        if is_quorate(host.id) && !ring.ids().all(|id| is_quorate(id) || awaits_pair(id)) {
             return complain("G3 an inquorate member", host.id);
         }
         let island: Vec<NodeId> = up().map(|other| other.id).filter(|&id| !network.is_severed(host.id, id)).collect();
@@ -130,12 +147,20 @@ fn judge_rings(cluster: &Cluster, past: &Past) -> Verdict {
         if island.len() == ring.members.len() || !island.iter().all(fits) || !can_meet(cluster) {
             continue;
         }
-        let rules = Rules::of(host, cluster.now);
+        // No ring can pass a forced record whose voters are gone or have lost it, so nobody joins its holders.
+        let lacks_state = |&id: &NodeId| {
+            cluster.hosts[id]
+                .report(cluster.now)
+                .is_some_and(|report| matches!(report.obstacle, Some(Obstacle::NoState(_))))
+        };
+        if past.force.is_some() && (island.iter().any(lacks_state) || !Rules::surely_pass(cluster, &island)) {
+            continue;
+        }
         let belongs = |id: NodeId| match is_quorate(host.id) {
             true => rules.as_ref().is_some_and(|rules| rules.lists(id)),
             false => !past.operated && [id, host.id].iter().all(|&id| !cluster.hosts[id].file.join_only),
         };
-        if island.iter().any(|&id| belongs(id) && !ring.contains(id)) {
+        if island.iter().any(|&id| belongs(id) && !ring.contains(id) && !are_strangers(cluster, host.id, id)) {
             return complain("G3 a node is left out", host.id);
         }
     }
@@ -147,6 +172,8 @@ pub struct Progress {
     /// For each judgement, the last disturbance and change that it has covered.
     quorum_judged: Option<(Time, Time)>,
     rings_judged: Option<(Time, Time)>,
+    /// The last disturbance after which a leader was seen, on no lease from before it.
+    led_after: Option<Time>,
 }
 
 impl Checker for Progress {
@@ -161,10 +188,15 @@ impl Checker for Progress {
 
     fn inspect(&mut self, cluster: &Cluster, past: &Past) -> Verdict {
         let (calm, state) = (cluster.now - past.disturbed, Some((past.disturbed, past.changed)));
+        if calm > 2 * cluster.timeout && self.led_after != Some(past.disturbed) && has_leader(cluster) {
+            self.led_after = Some(past.disturbed);
+        }
         if calm < forming_time(cluster) || self.rings_judged == state || !is_steady(cluster) {
             return Ok(());
         }
-        if self.quorum_judged != state && can_meet(cluster) {
+        // A ring that has formed may give way to a better one, for as long as rings may change.
+        let may_change_leader = self.led_after == Some(past.disturbed) && calm <= settling_time(cluster, past);
+        if self.quorum_judged != state && !may_change_leader && can_meet(cluster) {
             self.quorum_judged = state;
             judge_quorum(cluster, past)?;
         }

@@ -70,7 +70,7 @@ impl Theme {
     /// Mostly few: most faults show with few nodes, and sooner.
     pub fn nodes(self, rng: &mut Rng) -> usize {
         let usual =
-            [(15, 1), (160, 2), (490, 3), (160, 4), (120, 5), (28, 6), (13, 7), (6, 8), (5, 9), (2, 12), (1, 17)];
+            [(15, 1), (160, 2), (490, 3), (160, 4), (120, 5), (28, 6), (13, 7), (6, 8), (5, 9), (2, 12), (1, 19)];
         rng.weighted(match self {
             Self::Faults | Self::Operations => &usual,
             Self::Records => &[(1, 2), (16, 3), (2, 4), (1, 5)],

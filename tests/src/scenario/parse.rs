@@ -93,6 +93,7 @@ impl Setup {
             }
             ("last_man_standing", _) => options.last_man_standing = on.then_some(self.window),
             ("last_man_standing_window", _) => self.window = Duration::from_millis(number(value)?),
+            ("stop_grace", _) => options.stop_grace = Duration::from_millis(number(value)?),
             ("wait_for_all", _) => options.wait_for_all = Some(on),
             ("two_node", _) => options.two_node = on,
             ("allow_downscale", _) => options.allow_downscale = on,

@@ -1,6 +1,7 @@
 //! Fanning the token out, as the representative or its stand-in.
 
 use super::Totem;
+use super::probe::CROWD;
 use super::wire::{Message, Return, Token};
 use crate::bitmap::Bitmap;
 use crate::transport::{Origin, Route};
@@ -14,6 +15,8 @@ struct Round {
     token: Token,
     sent_at: BootTime,
     resent: bool,
+    /// The next round begins as soon as all have returned this one.
+    hurried: bool,
     returned: Bitmap,
     promised: Bitmap,
     /// How many members have yet to return it, of those that may be expected to.
@@ -105,12 +108,24 @@ impl<P: Policy> Totem<P> {
         self.following.cuts = self.reported_cuts(&heard);
         let (ring, score, cuts) = (self.ring.id, self.candidacy.score, self.following.cuts.clone());
         let first_live_attempt = self.attempt.as_ref().map_or(self.serial + 1, |attempt| attempt.number);
-        let token = Token { ring, round, listed, terms, heard, heard_on_link: None, score, first_live_attempt, cuts };
+        let token = Token {
+            ring,
+            round,
+            listed,
+            terms,
+            heard,
+            heard_on_link: None,
+            multicast: false,
+            score,
+            first_live_attempt,
+            cuts,
+        };
         let awaited = everyone.filter(|&position| self.is_awaited(position)).count();
 
         let Some(carrier) = &mut self.carrier else { return };
         let (returned, promised) = (Bitmap::default(), Bitmap::default());
-        carrier.round = Some(Round { token, sent_at: now, resent: false, returned, promised, awaited });
+        let hurried = carrier.hurried_rounds > 0;
+        carrier.round = Some(Round { token, sent_at: now, resent: false, hurried, returned, promised, awaited });
         carrier.next_round_at = match (carrier.hurried_rounds, awaited) {
             (0, _) => now + timeout / 10,
             (_, 0) => now,
@@ -118,7 +133,9 @@ impl<P: Policy> Totem<P> {
         };
         carrier.hurried_rounds = carrier.hurried_rounds.saturating_sub(1);
         self.send_token(now, false);
-        self.beacon(now, policy);
+        if self.ring.members.len() <= CROWD {
+            self.beacon(now, policy);
+        }
         self.transport.free_idle_chunks(now);
     }
 
@@ -137,12 +154,16 @@ impl<P: Policy> Totem<P> {
         let mut missing = Vec::with_capacity(self.ring.members.len());
         missing.extend(self.ring.ids().enumerate().filter(|(position, _)| owes(*position)).map(|(_, id)| id));
         *resend_at = if missing.is_empty() { BootTime::NEVER } else { now + timeout / 29 };
+        // A crowd's token serves as its beacon too. Whoever misses it gets the resend.
+        let to_group =
+            self.transport.multicast.is_some() && self.ring.members.len() > CROWD && !again && !round.hurried;
         let token = round.token.clone();
         self.note_probes(now, &missing);
         for id in missing.iter().filter(|_| again) {
             self.peers.entry(*id).and_modify(|peer| peer.resent_at = Some(now));
         }
         missing.retain(|id| !self.pass_install_on(now, *id, Some(&token)));
+        missing.retain(|id| !to_group || self.peers.get(id).is_none_or(|peer| !peer.hears_multicast));
         for link in 0..self.transport.links {
             let works = |position: &usize| {
                 let contact = self.transport.contacts.get(&self.ring.members[*position].id);
@@ -150,7 +171,11 @@ impl<P: Policy> Totem<P> {
             };
             let heard_on_link =
                 (self.transport.links > 1).then(|| (0..self.ring.members.len()).filter(works).collect());
-            self.send(now, &missing, Route::Link(link), Message::Token(Token { heard_on_link, ..token.clone() }));
+            let token = Token { heard_on_link, ..token.clone() };
+            if to_group {
+                self.multicast(link, &Message::Token(Token { multicast: true, ..token.clone() }));
+            }
+            self.send(now, &missing, Route::Link(link), Message::Token(token));
         }
     }
 
@@ -186,11 +211,15 @@ impl<P: Policy> Totem<P> {
         round.returned.insert(position);
         round.awaited = round.awaited.saturating_sub(usize::from(awaited));
         if awaited && round.awaited == 0 {
-            let hurried = carrier.next_round_at < round.sent_at + timeout / 20;
-            carrier.next_round_at = if hurried { now } else { carrier.next_round_at };
+            carrier.next_round_at = if round.hurried { now } else { carrier.next_round_at };
             if self.ring.id.representative == self.me.id {
                 carrier.resend_at = BootTime::NEVER;
             }
+        } else if self.ring.members.len() > CROWD && !round.resent && now < carrier.next_round_at {
+            // While a crowd's returns still come in, more tokens would only lengthen the queues.
+            let lull = now + timeout / 60;
+            carrier.resend_at = carrier.resend_at.max(lull.min(round.sent_at + timeout / 16));
+            carrier.next_round_at = carrier.next_round_at.max(lull.min(round.sent_at + timeout / 10));
         }
     }
 

@@ -17,6 +17,9 @@ pub struct Invitation {
     left: Vec<(NodeId, Departure)>,
     /// The positions in the installed ring that it leaves out.
     left_out: Vec<usize>,
+    /// This node goes on promising them, as it reaches one that the proposer may have missed by its own fault.
+    in_doubt: bool,
+    was_ready: bool,
     valid_for: Duration,
     lapses_at: BootTime,
     /// Set by the commit message: the leader that it names.
@@ -55,7 +58,7 @@ impl<P: Policy> Totem<P> {
     }
 
     pub(super) fn handle_invite(&mut self, now: BootTime, from: NodeId, invite: Invite, policy: &mut P) {
-        let Invite { attempt, seq, score, valid_for, roster, left, stopped } = invite;
+        let Invite { attempt, seq, score, anchored, valid_for, roster, left, stopped } = invite;
         // An old invitation that arrives late would hold promises back for nothing.
         let stated = self.peers.get(&from).and_then(|peer| peer.standing.as_ref()).map(|standing| standing.committed);
         let passed = stated.max(self.member_position(from).map(|_| self.ring.id.seq)).is_some_and(|past| seq <= past);
@@ -70,10 +73,18 @@ impl<P: Policy> Totem<P> {
             self.note_stop(now, member.id, member.incarnation);
         }
         let own = from == self.me.id;
-        if !own && (self.followed_score(now, Some(from)) > Some(score) || self.outbids(now, score, policy)) {
+        let unwelcome = !own
+            && ((!anchored && self.is_closed_to(now, from))
+                || self.followed_score(now, Some(from)) > Some(score)
+                || self.outbids(now, score, policy));
+        if unwelcome {
             self.withdraw_if(|held| held.proposer == from);
             return self.reply(now, from, attempt, Stance::Refused, policy);
         }
+        // A repeated invitation does not list again whom it leaves out.
+        let held = self.invitation.as_ref().filter(|held| (held.proposer, held.attempt) == (from, attempt));
+        let doubted = self.doubted_departures(now, from, held.map_or(&left, |held| &held.left));
+        self.check_departures(now, &doubted, policy);
         let valid_for = valid_for.min(self.timeout() * 64);
         if let Some(held) = self.invitation.as_mut().filter(|held| (held.proposer, held.attempt) == (from, attempt)) {
             if held.commit.is_none() {
@@ -103,12 +114,24 @@ impl<P: Policy> Totem<P> {
             members,
             left,
             left_out,
+            in_doubt: false,
+            was_ready: false,
             valid_for,
             lapses_at: now + valid_for,
             commit: None,
             told: None,
             waits_until: BootTime::NEVER,
         });
+    }
+
+    /// No outsider takes a node out of a ring in which it has quorum, unless the node backs it already. The outsider
+    /// checks that too, but by what it last heard, which may be from before a stall.
+    fn is_closed_to(&self, now: BootTime, proposer: NodeId) -> bool {
+        let backs_it = self.invitation.as_ref().is_some_and(|held| held.proposer == proposer);
+        self.is_anchored(now)
+            && !backs_it
+            && !self.is_committed_beyond_ring()
+            && self.member_position(proposer).is_none()
     }
 
     fn read_roster(&self, roster: Roster, left: &[(NodeId, Departure)]) -> Option<Vec<Member>> {
@@ -172,7 +195,14 @@ impl<P: Policy> Totem<P> {
 
     pub(super) fn tend_invitation(&mut self, now: BootTime, policy: &P) {
         self.withdraw_if(|held| now >= held.lapses_at);
+        // A promise that was renewed after `Ready` would hold up the commit, which the others cannot undo.
+        let open = self.invitation.as_ref().filter(|held| held.commit.is_none() && !held.was_ready);
+        let in_doubt =
+            open.is_some_and(|held| self.reaches_any(now, &self.doubted_departures(now, held.proposer, &held.left)));
         let Some(held) = &mut self.invitation else { return };
+        if std::mem::replace(&mut held.in_doubt, in_doubt) != in_doubt {
+            self.promises.withhold(if in_doubt { &[] } else { &held.left_out });
+        }
         let sequences = &mut self.sequences;
         sequences.wanted = sequences.wanted.max(held.seq);
         let done = self
@@ -188,6 +218,7 @@ impl<P: Policy> Totem<P> {
         held.waits_until = if now < free_at && !done { free_at } else { BootTime::NEVER };
         let stance = match held.commit {
             _ if done => Stance::Committed,
+            _ if in_doubt => Stance::Doubting,
             _ if now < free_at => Stance::Waiting,
             None if sequences.reserved < held.seq && !sequences.disk_sick => Stance::Waiting,
             None => Stance::Ready,
@@ -200,6 +231,7 @@ impl<P: Policy> Totem<P> {
                 Stance::Committed
             }
         };
+        held.was_ready |= stance == Stance::Ready;
         if held.told.replace(stance) != Some(stance) {
             let (proposer, attempt) = (held.proposer, held.attempt);
             self.reply(now, proposer, attempt, stance, policy);

@@ -19,6 +19,8 @@ struct Feed {
     listed_for: Option<BootTime>,
     /// The last token that showed the carrier hearing this node.
     fed_at: Option<BootTime>,
+    /// When a token last showed that whole rounds had been lost, resends and all, in either direction.
+    missed_at: Option<BootTime>,
     score: Score,
     heard: Bitmap,
 }
@@ -49,6 +51,10 @@ impl Following {
     fn live(&self, now: BootTime, timeout: Duration) -> impl Iterator<Item = (NodeId, &Feed)> {
         let live = move |feed: &Feed| feed.fed_at.is_some_and(|at| now < at + timeout / 4);
         self.feeds.iter().filter(move |(_, feed)| live(feed)).map(|(id, feed)| (*id, feed))
+    }
+
+    pub fn is_patchy(&self, now: BootTime, timeout: Duration, carrier: NodeId) -> bool {
+        self.feeds.get(&carrier).and_then(|feed| feed.missed_at).is_some_and(|at| now < at + timeout * 2)
     }
 
     pub fn scores(&self, now: BootTime, timeout: Duration) -> impl Iterator<Item = (NodeId, Score)> {
@@ -118,6 +124,11 @@ impl<P: Policy> Totem<P> {
         let carrier = self.member_position(origin.node).filter(|_| token.ring == self.ring.id);
         let (ring, round) = (token.ring, token.round);
         let mut promise = None;
+        match carrier {
+            Some(_) if token.multicast => self.probing.heard_multicast(now),
+            None if token.multicast && !self.answers_calls_to_all(now) => return,
+            _ => {}
+        }
         if let Some(carrier) = carrier {
             if self.following.feeds.get(&origin.node).is_some_and(|feed| round < feed.round) {
                 return;
@@ -172,6 +183,7 @@ impl<P: Policy> Totem<P> {
             first_returned: None,
             listed_for: None,
             fed_at: None,
+            missed_at: None,
             score: token.score,
             heard: Bitmap::default(),
         });
@@ -184,6 +196,9 @@ impl<P: Policy> Totem<P> {
                 for position in (0..self.ring.members.len()).filter(|&position| token.listed.contains(position)) {
                     self.promises.hold(position, held);
                 }
+            }
+            if !unknown && (restarted || !heard) {
+                feed.missed_at = Some(now);
             }
             feed.listed_for = feed.first_returned.take().filter(|_| listed && !restarted);
             (feed.round, feed.score, feed.heard) = (token.round, token.score, token.heard);

@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use super::probe::CROWD;
 use super::wire::{Message, Standing, Token};
 use super::{Event, Totem};
 use crate::transport::{Path, Route};
@@ -62,7 +63,9 @@ impl<P: Policy> Totem<P> {
             }
         }
         // A joiner's lease is three tokens away; a member that moved on with a lease may ask whenever it runs low.
-        if !self.is_anchored(now) || !joined.is_empty() {
+        if !self.is_anchored(now) && new.members.len() > CROWD {
+            self.probing.hold_asks(now + timeout / 2);
+        } else if !self.is_anchored(now) || !joined.is_empty() {
             self.probing.hold_asks(now + timeout / 20);
         }
         (self.ring, self.position, self.ring_passes) = (new.clone(), position, passes);

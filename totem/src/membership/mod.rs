@@ -7,6 +7,7 @@
 mod carry;
 mod commit;
 mod deliver;
+mod doubt;
 mod follow;
 mod inspect;
 mod install;
@@ -23,6 +24,7 @@ use std::time::Duration;
 
 use carry::Carrier;
 use commit::{Commitment, Invitation};
+use doubt::Doubt;
 use follow::Following;
 use peer::Peer;
 use plan::Candidacy;
@@ -102,6 +104,7 @@ pub struct Totem<P: Policy> {
     candidacy: Candidacy,
     attempt: Option<Attempt<P::Card>>,
     invitation: Option<Invitation>,
+    doubt: Option<Doubt>,
     commitment: Option<Commitment>,
 
     order: Order,
@@ -152,6 +155,7 @@ impl<P: Policy> Totem<P> {
             candidacy: Candidacy::new(me.id),
             attempt: None,
             invitation: None,
+            doubt: None,
             commitment: None,
             to_self: VecDeque::new(),
             events: VecDeque::new(),
@@ -321,6 +325,12 @@ impl<P: Policy> Totem<P> {
         if includes_self {
             self.to_self.push_back(message);
         }
+    }
+
+    fn multicast(&mut self, link: u8, message: &Message<P>) {
+        tracing::trace!("to the group: {message:?}");
+        self.encode(message);
+        self.transport.multicast(link, &self.scratch);
     }
 
     fn encode(&mut self, message: &Message<P>) {

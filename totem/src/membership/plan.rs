@@ -8,6 +8,7 @@ use std::time::Duration;
 
 use super::Totem;
 use super::peer::Peer;
+use super::probe::CROWD;
 use super::wire::Score;
 use crate::{Assessment, Ballot, BootTime, Departure, Member, NodeId, Policy, RingSeq};
 
@@ -18,29 +19,46 @@ pub struct Candidacy {
     joiners: Option<(BootTime, BootTime)>,
     /// Since when this node would make a better representative than the one that it has.
     better_since: Option<BootTime>,
+    /// Until then any other candidate that passes goes before this node.
+    pub doubted_until: BootTime,
 }
 
 impl Candidacy {
     pub fn new(me: NodeId) -> Self {
-        Self { score: Self::nobody(me), plan_at: BootTime::NEVER, joiners: None, better_since: None }
+        Self {
+            score: Self::nobody(me),
+            plan_at: BootTime::NEVER,
+            joiners: None,
+            better_since: None,
+            doubted_until: BootTime(0),
+        }
     }
 
     pub fn nobody(me: NodeId) -> Score {
-        Score { passes: false, votes: 0, members: 0, keeps_leader: false, incumbent: 0, candidate: Reverse(me) }
+        Score {
+            passes: false,
+            credible: false,
+            votes: 0,
+            members: 0,
+            keeps_leader: false,
+            incumbent: 0,
+            candidate: Reverse(me),
+        }
     }
 
     pub fn plan_by(&mut self, at: BootTime) {
         self.plan_at = self.plan_at.min(at);
     }
 
-    pub fn await_joiners(&mut self, now: BootTime, timeout: Duration, members: usize) {
+    pub fn await_joiners(&mut self, now: BootTime, timeout: Duration, nodes: usize) {
         let first = self.joiners.map_or(now, |(first, _)| first);
-        let quiet = Duration::from_micros(1500 + 200 * members as u64);
-        self.joiners = Some((first, (now + quiet).min(first + (timeout / 20).min(quiet * 10))));
+        let quiet = Duration::from_micros(1500 + 200 * nodes as u64);
+        let longest = if nodes > CROWD { timeout / 4 } else { timeout / 20 };
+        self.joiners = Some((first, (now + quiet).min(first + longest.min(quiet * 10))));
     }
 
     pub fn begin_ring(&mut self) {
-        self.better_since = None;
+        (self.better_since, self.doubted_until) = (None, BootTime(0));
     }
 
     pub fn excuse(&mut self, now: BootTime, span: Duration) {
@@ -113,7 +131,8 @@ impl<P: Policy> Totem<P> {
         let votes = theirs.fold(P::weight(&policy.card(now)), |sum, it| sum.saturating_add(P::weight(&it.card)));
         let incumbent = if self.ring.id.representative == self.me.id { self.ring.members.len() as u16 - 1 } else { 0 };
         let (passes, keeps_leader, candidate) = (assessment.passes, assessment.keeps_leader, Reverse(self.me.id));
-        let score = Score { passes, votes, members: ids.len() as u16, keeps_leader, incumbent, candidate };
+        let credible = passes && now >= self.candidacy.doubted_until;
+        let score = Score { passes, credible, votes, members: ids.len() as u16, keeps_leader, incumbent, candidate };
         Side { ids, assessment, score }
     }
 
@@ -161,18 +180,20 @@ impl<P: Policy> Totem<P> {
         if let Some(steady) = self.subset(now, &side, policy, welcome).filter(|steady| steady.score.passes) {
             side = steady;
         }
-        // A joiner can raise the sequence beyond a member's sick disk, and so cost more votes than it brings.
-        if self.ring_passes
-            && !side.score.passes
-            && let Some(members) = self.subset(now, &side, policy, |id| self.member_position(id).is_some())
-            && members.score.passes
-        {
-            side = members;
+        loop {
+            // A joiner can raise the sequence beyond a member's sick disk, and so cost more votes than it brings.
+            if self.ring_passes
+                && !side.score.passes
+                && let Some(members) = self.subset(now, &side, policy, |id| self.member_position(id).is_some())
+                && (members.score.passes || self.is_anchored(now))
+            {
+                side = members;
+            }
+            match self.subset(now, &side, policy, |id| !self.follows_better(id, side.score)) {
+                Some(rest) => side = rest,
+                None => return (side, refused),
+            }
         }
-        while let Some(rest) = self.subset(now, &side, policy, |id| !self.follows_better(id, side.score)) {
-            side = rest;
-        }
-        (side, refused)
     }
 
     pub(super) fn tend_candidacy(&mut self, now: BootTime, policy: &mut P) {
@@ -193,6 +214,12 @@ impl<P: Policy> Totem<P> {
         }
         let (side, refused) = self.best_side(now, policy);
         self.candidacy.score = side.score;
+        // One that quorum needs is judged afresh, or it would pay for an old fault whenever another node returned.
+        for (_, peer) in
+            self.peers.iter_mut().filter(|(_, peer)| now < peer.shunned_until).filter(|(id, _)| side.ids.contains(id))
+        {
+            peer.shunned_until = BootTime(0);
+        }
         if side.assessment.provisional {
             return;
         }

@@ -40,8 +40,13 @@ pub struct Probing {
     stray_since: Option<BootTime>,
     next_ask_at: BootTime,
     multicast_heard_at: BootTime,
+    lone_beacon_at: BootTime,
     /// A better candidate than this node, and until when it is taken to be at work.
     outshone_by: Option<(NodeId, BootTime)>,
+    /// The best score of another's that this node has heard of in this ring.
+    best_rival: Option<Score>,
+    /// Until then some candidate is taken to be gaining nodes, since a ring or a better score is new.
+    search_moves_until: BootTime,
     /// Where each rotation through the nodes goes on.
     absent_cursor: Option<NodeId>,
     caller_cursor: usize,
@@ -62,7 +67,10 @@ impl Probing {
             stray_since: None,
             next_ask_at: now,
             multicast_heard_at: now,
+            lone_beacon_at: now,
             outshone_by: None,
+            best_rival: None,
+            search_moves_until: BootTime(0),
             absent_cursor: None,
             caller_cursor: 0,
             gather_cursor: 0,
@@ -84,12 +92,16 @@ impl Probing {
     pub fn begin_ring(&mut self, now: BootTime, timeout: Duration) {
         (self.gathering_until, self.stray_since, self.multicast_heard_at) = (BootTime(0), None, now);
         self.unreached.clear();
-        self.outshone_by = None;
+        (self.outshone_by, self.best_rival, self.search_moves_until) = (None, None, now + timeout / 2);
         self.next_at = self.next_at.min(now + (timeout / 10).min(LONGEST_PROBE_GAP));
     }
 
     pub fn is_gathering(&self, now: BootTime) -> bool {
         now < self.gathering_until
+    }
+
+    pub fn heard_multicast(&mut self, now: BootTime) {
+        self.multicast_heard_at = now;
     }
 
     pub fn hears_multicast(&self, now: BootTime, timeout: Duration) -> bool {
@@ -188,8 +200,9 @@ impl<P: Policy> Totem<P> {
         if young && !self.is_in_crowd() {
             self.beacon(now, policy);
         }
-        let gap = if young { age.clamp(FIRST_PROBE_GAP.min(usual), usual) } else { usual };
-        let idle = targets.is_empty() && !gathering && !young && !strayed;
+        let least = if self.is_in_crowd() { usual / 4 } else { FIRST_PROBE_GAP.min(usual) };
+        let gap = if young { age.clamp(least, usual) } else { usual };
+        let idle = targets.is_empty() && ration > 0 && !gathering && !young && !strayed;
         (self.probing.last_at, self.probing.next_at) = (now, if idle { BootTime::NEVER } else { now + gap });
         if gathering && !carrying {
             self.candidacy.plan_by(now);
@@ -213,6 +226,7 @@ impl<P: Policy> Totem<P> {
     fn ration(&self, now: BootTime) -> usize {
         match (self.is_in_crowd(), self.leads_the_search(now), self.ring.members.len()) {
             (false, ..) => CROWD,
+            (true, false, _) if now < self.probing.search_moves_until => 0,
             (true, false, _) => LESSER_RATION,
             (true, true, 1) => LONE_RATION,
             (true, true, _) => LEADING_RATION.max(self.transport.contacts.len() / 5),
@@ -221,13 +235,17 @@ impl<P: Policy> Totem<P> {
 
     /// Whether to answer a stranger's call to many. Besides those that lead a search, a dozen or so do.
     pub(super) fn answers_calls_to_all(&mut self, now: BootTime) -> bool {
-        self.leads_the_search(now) || self.transport.rng.usize(..=self.transport.contacts.len()) <= 12
+        self.leads_the_search(now)
+            || (self.ration(now) > 0 && self.transport.rng.usize(..=self.transport.contacts.len()) <= 12)
     }
 
     fn note_rival(&mut self, now: BootTime, score: Score) {
         let Reverse(candidate) = score.candidate;
         if score > self.candidacy.score && !self.ring.contains(candidate) {
             self.probing.outshone_by = Some((candidate, now + self.timeout() / 3));
+            if Some(score) > self.probing.best_rival {
+                (self.probing.best_rival, self.probing.search_moves_until) = (Some(score), now + self.timeout() / 2);
+            }
         }
     }
 
@@ -298,11 +316,19 @@ impl<P: Policy> Totem<P> {
 
     /// Calls to the multicast group, which both finds unlisted nodes and shows members that the group works.
     pub(super) fn beacon(&mut self, now: BootTime, policy: &P) {
-        if self.transport.multicast.is_some() && (self.ring.members.len() > 1 || self.leads_the_search(now)) {
-            let standing = self.standing(now, policy);
-            self.encode(&Message::Ping(Ping { sent: now.0, asks: false, seeking: true, multicast: true, standing }));
-            self.transport.multicast(&self.scratch);
+        if self.transport.multicast.is_none() {
+            return;
         }
+        // A call to all wakes a whole crowd, so a lone node first tries the addresses that it knows.
+        if self.ring.members.len() == 1 && self.is_in_crowd() {
+            if !self.leads_the_search(now) || now < self.probing.lone_beacon_at + self.timeout() / 2 {
+                return;
+            }
+            self.probing.lone_beacon_at = now;
+        }
+        let standing = self.standing(now, policy);
+        let ping = Message::Ping(Ping { sent: now.0, asks: false, seeking: true, multicast: true, standing });
+        (0..self.transport.links).for_each(|link| self.multicast(link, &ping));
     }
 
     pub(super) fn greet(&mut self, now: BootTime, id: NodeId, policy: &P) {
@@ -369,7 +395,7 @@ impl<P: Policy> Totem<P> {
         self.note_standing(now, origin.node, ping.standing);
         self.pass_install_on(now, origin.node, None);
         if ping.multicast && position.is_some() && its_ring == self.ring.id {
-            return self.probing.multicast_heard_at = now;
+            return self.probing.heard_multicast(now);
         }
         if ping.multicast && !self.answers_calls_to_all(now) {
             return;
@@ -404,7 +430,8 @@ impl<P: Policy> Totem<P> {
         let Some(peer) = self.peers.get(&id) else { return };
         let (proving, carrying) = (peer.is_proving(), self.carrier.is_some());
         if position.is_none() && leading && !was_reached {
-            self.candidacy.await_joiners(now, timeout, self.ring.members.len());
+            let nodes = if self.is_in_crowd() { self.transport.contacts.len() } else { self.ring.members.len() };
+            self.candidacy.await_joiners(now, timeout, nodes);
             self.probing.next_at = self.probing.next_at.min(now + (timeout / 10).min(LONGEST_PROBE_GAP));
         }
         // Probes go back to back until the path has proved itself, so a sound one is ready in four round trips.

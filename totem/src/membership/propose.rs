@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use super::Totem;
 use super::plan::Proposal;
+use super::probe::CROWD;
 use super::wire::{Invite, Message, Roster, Stance, Standing};
 use crate::transport::Route;
 use crate::{Ballot, BootTime, Departure, Member, NodeId, Policy, RingId, RingSeq};
@@ -20,6 +21,7 @@ pub struct Attempt<C> {
     seats: Vec<Seat<C>>,
     /// How many members have yet to finish this phase.
     outstanding: usize,
+    sent_at: BootTime,
     resend_at: BootTime,
     /// The phase may be complete.
     check: bool,
@@ -118,6 +120,7 @@ impl<P: Policy> Totem<P> {
             proposal,
             committing: None,
             seats,
+            sent_at: now,
             resend_at: now,
             check: false,
         });
@@ -157,9 +160,9 @@ impl<P: Policy> Totem<P> {
 
     /// Sends this phase's message to every member; to those that have answered, it shows that the attempt lives.
     fn send_phase(&mut self, now: BootTime) {
-        let timeout = self.timeout();
+        let (timeout, anchored) = (self.timeout(), self.is_anchored(now));
         let Some(attempt) = &mut self.attempt else { return };
-        attempt.resend_at = now + timeout / 20;
+        (attempt.sent_at, attempt.resend_at) = (now, now + timeout / 20);
         let (number, seq) = (attempt.number, attempt.seq);
         if let Some(leader) = attempt.committing {
             let members: Vec<NodeId> = attempt.ids().collect();
@@ -170,7 +173,7 @@ impl<P: Policy> Totem<P> {
             let its_ring = self.peers.get(&id).and_then(|peer| peer.standing.as_ref()).map(|standing| standing.ring);
             let moved = its_ring.is_some_and(|ring| ring.seq > self.ring.id.seq);
             match seat.stance() {
-                Some(Stance::Waiting | Stance::Ready | Stance::Committed) => accepted.push(id),
+                Some(Stance::Waiting | Stance::Doubting | Stance::Ready | Stance::Committed) => accepted.push(id),
                 None | Some(Stance::Refused) if self.ring.contains(id) && !moved => neighbours.push(id),
                 None | Some(Stance::Refused | Stance::Puzzled) => strangers.push(id),
             }
@@ -183,7 +186,7 @@ impl<P: Policy> Totem<P> {
         let mut left: Vec<_> = left.iter().map(|(member, why)| (member.id, *why)).collect();
         left.sort_unstable_by_key(|(id, _)| *id);
         let invite = |roster, left, stopped| {
-            Message::Invite(Invite { attempt: number, seq, score, valid_for, roster, left, stopped })
+            Message::Invite(Invite { attempt: number, seq, score, anchored, valid_for, roster, left, stopped })
         };
         let invites = [
             (accepted, invite(Roster::Same, Vec::new(), Vec::new())),
@@ -225,8 +228,28 @@ impl<P: Policy> Totem<P> {
         let (lost, committing) = (matches!(stance, Stance::Refused | Stance::Puzzled), attempt.committing.is_some());
         if !lost {
             seat.heard_at = now;
-        } else if before != Some(stance) {
+            // While a crowd's answers still come in, a resend would only lengthen the queues.
+            if before != Some(stance)
+                && attempt.seats.len() > CROWD
+                && attempt.resend_at >= attempt.sent_at + timeout / 20
+            {
+                attempt.resend_at = attempt.resend_at.max(now + timeout / 40).min(attempt.sent_at + timeout / 6);
+            }
+        }
+        // A reply that its successor overtook would otherwise stand until the next resend.
+        let overtaken = (before, stance) == (Some(Stance::Ready), Stance::Waiting) && !committing;
+        if overtaken || (lost && before != Some(stance)) {
             attempt.resend_at = attempt.resend_at.min(now + timeout / 500);
+        }
+        // One lossy member doubts every proposer, and all doubt one whose outage is just over. If most do while its
+        // tokens still get lost, the lossy one is this node.
+        let is_lossy =
+            |id| self.peers.get(&id).and_then(|peer| peer.resent_at).is_some_and(|at| now < at + timeout / 4);
+        let doubts = |(id, seat): &(NodeId, &Seat<P::Card>)| seat.stance() == Some(Stance::Doubting) && is_lossy(*id);
+        if stance == Stance::Doubting
+            && attempt.ids().zip(&attempt.seats).filter(doubts).count() * 2 >= attempt.seats.len()
+        {
+            self.candidacy.doubted_until = now + timeout * 3;
         }
         self.note_standing(now, from, standing);
         if lost && committing {

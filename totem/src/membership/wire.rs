@@ -12,6 +12,8 @@ use crate::{Cut, Departure, Incarnation, Member, NodeId, Policy, RingId, RingSeq
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Score {
     pub passes: bool,
+    /// It passes, and its members have not lately doubted its word on who is silent.
+    pub credible: bool,
     pub votes: u32,
     pub members: u16,
     pub keeps_leader: bool,
@@ -49,6 +51,8 @@ pub struct Token {
     pub heard: Bitmap,
     /// The same for the link of this copy, if there are several.
     pub heard_on_link: Option<Bitmap>,
+    /// This copy went to the multicast group.
+    pub multicast: bool,
     pub score: Score,
     /// The carrier has given up every attempt that is numbered below this.
     pub first_live_attempt: u64,
@@ -105,6 +109,8 @@ pub struct Invite {
     /// The least sequence that the ring may get, to be reserved on disk.
     pub seq: RingSeq,
     pub score: Score,
+    /// The proposer is in a working quorate ring.
+    pub anchored: bool,
     /// The invitation lapses unless it is repeated within this time.
     pub valid_for: Duration,
     pub roster: Roster,
@@ -121,6 +127,8 @@ pub enum Stance {
     Puzzled,
     /// For its promises to run out, its disk, or its holders.
     Waiting,
+    /// It waits, since it misses the proposer's tokens and reaches a member that is to be dropped.
+    Doubting,
     Ready,
     Committed,
 }

@@ -38,7 +38,9 @@ impl Limits {
     }
 
     fn largest_window(self, round_trip: Duration) -> u64 {
-        let share = ((2 << 20) / self.members).clamp(16 << 10, 512 << 10);
+        // A train is a quarter of a window, and short ones cost more for each byte, so larger rings get more in all.
+        let total = (self.members * (128 << 10)).clamp(2 << 20, 4 << 20);
+        let share = (total / self.members).clamp(16 << 10, 512 << 10);
         (share + (round_trip.as_secs_f64() * LONG_PATH_RATE) as u64).min(MAX_WINDOW)
     }
 }
@@ -143,7 +145,8 @@ impl Pace {
         self.sent_at = now;
         if let Some(throttle) = &mut self.throttle {
             let cost = Duration::from_secs_f64(bytes as f64 / throttle.bytes_per_second);
-            throttle.free_at = throttle.free_at.max(now - Throttle::GRAIN) + cost;
+            // A jumbo packet at the lowest rate would otherwise pause a sound member until it counts as stuck.
+            throttle.free_at = (throttle.free_at.max(now - Throttle::GRAIN) + cost).min(now + limits.timeout / 8);
         }
         self.round.window_filled |= in_flight >= self.window;
         self.tally.pressed |= self.burst(now, in_flight).is_none();
@@ -222,5 +225,20 @@ impl Pace {
             (throttle.raised_at, throttle.trains_since_raise) = (now, 0);
         }
         self.throttle.take_if(|throttle| throttle.bytes_per_second > Throttle::CEILING);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn no_packet_pauses_a_throttled_path_for_most_of_a_timeout() {
+        let (mut pace, now) = (Pace::default(), BootTime(0) + MEMORY);
+        let limits = Limits { timeout: Duration::from_millis(50), members: 3 };
+        pace.round_trip(now, now, Duration::from_millis(100), limits);
+        pace.cut(now);
+        pace.sent(now, 8900, 8900, limits);
+        assert!(pace.paused_until(now).unwrap() <= now + limits.timeout / 8);
     }
 }

@@ -218,14 +218,11 @@ impl Transport {
         }
     }
 
-    /// Sends a short control message to the multicast group, on every link.
-    pub fn multicast(&mut self, payload: &[u8]) {
-        let Some(group) = self.multicast else { return };
-        for link in 0..self.links {
-            let mut transmit = self.spare_transmit(link);
-            transmit.to.push(group);
-            self.enqueue(transmit, Channel::Control, link, None, payload);
-        }
+    /// Sends a short control message to the multicast group.
+    pub fn multicast(&mut self, link: u8, payload: &[u8]) {
+        let mut transmit = self.spare_transmit(link);
+        transmit.to.extend(self.multicast);
+        self.enqueue(transmit, Channel::Control, link, None, payload);
     }
 
     fn spare_transmit(&mut self, link: u8) -> Transmit {

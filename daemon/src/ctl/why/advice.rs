@@ -36,7 +36,10 @@ pub fn steps(report: &Report, stalled: bool) -> Vec<Step> {
     let mut steps = Vec::from_iter(stalled.then(|| step(own, "quorumctl history")));
     steps.extend(by_cause.iter().filter_map(|(cause, ids)| for_absence(cause, ids, report)));
     if !report.file_differences.is_empty() {
-        steps.push(step("See what applying this host's file would change:", "quorumctl reload --dry-run"));
+        steps.push(step(
+            "See what applying this host's file would change; if nothing, edit the file to match the cluster:",
+            "quorumctl reload --dry-run",
+        ));
     }
     if report.disk_sick {
         steps.push(step("Free or repair this host's state disk; the log has the error:", "journalctl -u quorumd -e"));

@@ -1,0 +1,69 @@
+//! Small cases that scenario files cannot express: faults in the middle of a step, sick disks, slow paths.
+
+mod record;
+mod rings;
+
+use std::time::Duration;
+
+use bytes::Bytes;
+use quorum::{Answer, AttrWrite, Condition, MAX_ATTR_VALUE, Obstacle, RefusalKind, Reply, Request};
+use quorumd_tests::check::Verdict;
+use quorumd_tests::setup::{File, Layout};
+use quorumd_tests::sweep::{Sweep, conduct};
+use quorumd_tests::world::{Action, Cue, DiskHealth, NetworkFault, Noise, Point, Trap, Wire, World};
+use quorumd_tests::{SECOND, node};
+use totem::{Key, NodeId, RingId};
+
+/// Runs the script under several seeds, with every checker on, once these nodes have formed a ring.
+fn case(file: File, wire: Wire, started: usize, script: impl Fn(&mut World, u64) -> Verdict + Sync) {
+    let hosts = file.listed.as_ref().unwrap().len();
+    Sweep { seeds: 0..8, jobs: 1, time_limit: None, until: vec![String::new()] }.assert_passes(
+        "case",
+        |seed, detail| {
+            conduct(World::new(seed, Layout::new(hosts), wire.clone(), file.clone(), detail), |world| {
+                world.apply_to((1..=started).map(node), Action::Start)?;
+                world.run_for(4 * SECOND)?;
+                script(world, seed)
+            })
+        },
+    );
+}
+
+fn running(nodes: usize, script: impl Fn(&mut World, u64) -> Verdict + Sync) {
+    case(File::new(nodes), Wire::default(), nodes, script);
+}
+
+fn quorate_ring(world: &World, id: usize) -> (RingId, Vec<u32>) {
+    let status = world.cluster.hosts[node(id)].status(world.now()).unwrap();
+    assert!(status.lease.is_some(), "node {id} has no quorum");
+    (status.ring.id, status.ring.ids().map(|id| id.get()).collect())
+}
+
+fn ask(world: &mut World, id: usize, request: Request) -> Verdict<Answer> {
+    let number = world.ask(node(id), request)?.unwrap();
+    while !world.answers.contains_key(&number) {
+        world.run_for(SECOND / 1000)?;
+    }
+    Ok(world.answers.remove(&number).unwrap())
+}
+
+fn set(key: &str, value: impl Into<Bytes>) -> Request {
+    Request::Write(AttrWrite { key: key.into(), value: Some(value.into()), only_if: Condition::Always })
+}
+
+fn get(world: &mut World, id: usize, key: &str) -> Verdict<Option<Bytes>> {
+    let Ok(Reply::Attr(attr)) = ask(world, id, Request::Get { key: key.into(), stale: false })? else { panic!() };
+    Ok(attr.map(|attr| attr.value))
+}
+
+/// The representative, and two other members.
+fn roles(world: &World) -> (NodeId, [NodeId; 2]) {
+    let (ring, ids) = quorate_ring(world, 1);
+    let others: Vec<NodeId> = ids.iter().map(|&id| node(id as usize)).filter(|id| *id != ring.representative).collect();
+    (ring.representative, [others[0], others[1]])
+}
+
+/// Since `world.watched` was set.
+fn kept_quorum(world: &World, id: NodeId) -> bool {
+    world.watched.as_ref().unwrap().iter().all(|(at, page)| page.status.node_id != id || page.until > *at)
+}

@@ -1,0 +1,172 @@
+//! Who stays in the ring, and who leads.
+
+use super::*;
+
+#[test]
+fn a_join_over_slow_paths_takes_one_ring() {
+    let wire = Wire { latency: Duration::from_millis(15), jitter: Duration::from_millis(10), ..Wire::default() };
+    case(File::new(4), wire, 3, |world, _| {
+        let before = world.counts.rings;
+        world.apply(Action::Start(node(4)))?;
+        world.run_for(3 * SECOND)?;
+        assert_eq!(quorate_ring(world, 4).1, [1, 2, 3, 4]);
+        assert_eq!(world.counts.rings, before + 1);
+        Ok(())
+    });
+}
+
+#[test]
+fn a_representative_that_dies_part_way_through_an_install_costs_nobody_quorum() {
+    running(7, |world, seed| {
+        let representative = quorate_ring(world, 1).0.representative;
+        let stopped = if representative == node(7) { node(6) } else { node(7) };
+        world.set_trap(Trap { cue: Cue::InstallsRing, skip: 0, point: Point::AfterSending(1 + seed as usize % 4) });
+        world.apply(Action::Stop(stopped))?;
+        world.run_for(SECOND)?;
+        assert_eq!(world.clear_trap(), Some(representative));
+        world.apply(Action::Kill(representative))?;
+        world.watched = Some(Vec::new());
+        world.run_for(3 * SECOND)?;
+        assert!(world.watched.iter().flatten().all(|(at, page)| page.until > *at));
+        let survivor = (1..).find(|id| node(*id) != representative).unwrap();
+        assert_eq!(quorate_ring(world, survivor).1.len(), 5);
+        Ok(())
+    });
+}
+
+#[test]
+fn a_representative_that_stalls_with_a_step_under_way_blames_nobody() {
+    running(3, |world, _| {
+        let (ring, _) = quorate_ring(world, 1);
+        world.apply(Action::Network(NetworkFault::Noise(
+            vec![ring.representative],
+            Noise { lost: 1000, ..Noise::default() },
+        )))?;
+        world.ask(ring.representative, set("key", "value"))?;
+        world.apply_to((1..=3).map(node), Action::Pause)?;
+        world.apply(Action::Network(NetworkFault::Heal))?;
+        world.run_for(3 * SECOND)?;
+        world.apply_to((1..=3).map(node), Action::Resume)?;
+        world.run_for(3 * SECOND)?;
+        assert_eq!(quorate_ring(world, 1).0, ring);
+        Ok(())
+    });
+}
+
+#[test]
+fn a_sick_disk_changes_no_ring_and_delays_no_failover() {
+    running(5, |world, seed| {
+        let (ring, _) = quorate_ring(world, 1);
+        world.apply(Action::Disk(node(1), if seed % 2 == 0 { DiskHealth::Hung } else { DiskHealth::Failing }))?;
+        assert!(ask(world, 1, set("key", "value"))?.is_ok());
+        world.run_for(10 * SECOND)?;
+        assert_eq!(quorate_ring(world, 1).0, ring);
+        assert!(world.cluster.hosts[node(1)].report(world.now()).unwrap().disk_sick);
+        world.apply_to([node(4), node(5)], Action::Kill)?;
+        world.run_for(SECOND * 115 / 100)?;
+        assert_eq!(quorate_ring(world, 1).1, [1, 2, 3]);
+        Ok(())
+    });
+}
+
+#[test]
+fn priority_decides_an_election_and_never_unseats() {
+    let mut file = File::new(4);
+    file.priorities.extend([(node(3), 1), (node(4), 2)]);
+    case(file, Wire::default(), 3, |world, _| {
+        let leader = |world: &World| world.cluster.hosts[node(1)].status(world.now()).unwrap().lease.unwrap().leader;
+        world.apply(Action::Start(node(4)))?;
+        world.run_for(2 * SECOND)?;
+        assert_eq!(leader(world), Some(node(3)));
+        assert!(ask(world, 1, Request::StepDown)?.is_ok());
+        assert_eq!(leader(world), Some(node(4)));
+        Ok(())
+    });
+}
+
+#[test]
+fn a_member_that_was_stuck_while_quorum_needed_it_stays_when_another_returns() {
+    running(3, |world, _| {
+        let (representative, [member, absent]) = roles(world);
+        world.apply(Action::Pause(absent))?;
+        world.run_for(2 * SECOND)?;
+        world.apply(Action::Network(NetworkFault::Mtu(600)))?;
+        world.ask(representative, set("key", vec![0; 800]))?;
+        world.run_for(2 * SECOND)?;
+        world.apply(Action::Network(NetworkFault::Heal))?;
+        world.run_for(SECOND / 2)?;
+        world.watched = Some(Vec::new());
+        world.apply(Action::Resume(absent))?;
+        world.run_for(4 * SECOND)?;
+        assert!(kept_quorum(world, member));
+        Ok(())
+    });
+}
+
+#[test]
+fn a_stall_of_four_fifths_of_a_timeout_drops_nobody() {
+    for nodes in [3, 20] {
+        running(nodes, |world, seed| {
+            let (ring, (representative, [member, _])) = (quorate_ring(world, 1).0, roles(world));
+            for stalled in [representative, member] {
+                world.run_for(seed * SECOND / 80)?;
+                world.apply(Action::Pause(stalled))?;
+                world.run_for(SECOND * 8 / 10)?;
+                world.apply(Action::Resume(stalled))?;
+                world.run_for(2 * SECOND)?;
+                assert_eq!(quorate_ring(world, 1).0, ring);
+            }
+            Ok(())
+        });
+    }
+}
+
+#[test]
+fn a_proposer_that_wakes_from_a_stall_takes_nobody_from_a_quorate_ring() {
+    let mut file = File::new(3);
+    file.votes.extend([(node(1), 2), (node(2), 2)]);
+    let apart = |sides: &[&[usize]]| {
+        let sides = sides.iter().map(|side| side.iter().copied().map(node).collect());
+        Action::Network(NetworkFault::Resplit(sides.collect()))
+    };
+    for eighth in 0..12 {
+        case(file.clone(), Wire::default(), 3, |world, seed| {
+            world.apply(apart(&[&[1], &[2], &[3]]))?;
+            world.run_for(2 * SECOND)?;
+            world.set_trap(Trap { cue: Cue::AnyStep, skip: eighth * 8 + seed as u32, point: Point::AfterSending(0) });
+            world.apply(apart(&[&[1, 2], &[3]]))?;
+            world.run_for(SECOND)?;
+            let Some(stalled) = world.clear_trap().filter(|id| *id != node(3)) else { return Ok(()) };
+            let [stalled_one, other] = [stalled.get() as usize, 3 - stalled.get() as usize];
+            world.apply(apart(&[&[stalled_one], &[other, 3]]))?;
+            world.run_for(3 * SECOND)?;
+            world.apply(apart(&[&[stalled_one], &[3]]))?;
+            world.watched = Some(Vec::new());
+            world.apply(Action::Resume(stalled))?;
+            world.run_for(2 * SECOND)?;
+            assert!(kept_quorum(world, node(3)));
+            Ok(())
+        });
+    }
+}
+
+#[test]
+fn a_joiner_that_would_outrun_a_sick_disk_waits() {
+    running(5, |world, _| {
+        let (stalled, [restarted, _]) = roles(world);
+        world.apply(Action::Pause(stalled))?;
+        world.apply(Action::Kill(restarted))?;
+        world.run_for(3 * SECOND)?;
+        let survivor = (1..).find(|id| ![stalled, restarted].contains(&node(*id))).unwrap();
+        let representative = quorate_ring(world, survivor).0.representative;
+        world.apply(Action::Disk(representative, DiskHealth::Failing))?;
+        assert!(world.ask(representative, set("key", "value"))?.is_some());
+        world.run_for(SECOND)?;
+        world.watched = Some(Vec::new());
+        world.apply(Action::Resume(stalled))?;
+        world.apply(Action::Start(restarted))?;
+        world.run_for(3 * SECOND)?;
+        assert!(kept_quorum(world, representative));
+        Ok(())
+    });
+}
