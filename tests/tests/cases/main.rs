@@ -63,7 +63,11 @@ fn roles(world: &World) -> (NodeId, [NodeId; 2]) {
     (ring.representative, [others[0], others[1]])
 }
 
-/// Since `world.watched` was set.
-fn kept_quorum(world: &World, id: NodeId) -> bool {
-    world.watched.as_ref().unwrap().iter().all(|(at, page)| page.status.node_id != id || page.until > *at)
+/// Through these actions, and the four seconds after them.
+fn assert_keeps_quorum(world: &mut World, id: NodeId, actions: impl IntoIterator<Item = Action>) -> Verdict {
+    world.watched = Some(Vec::new());
+    actions.into_iter().try_for_each(|action| world.apply(action))?;
+    world.run_for(4 * SECOND)?;
+    assert!(world.watched.iter().flatten().all(|(at, page)| page.status.node_id != id || page.until > *at));
+    Ok(())
 }

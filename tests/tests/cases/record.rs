@@ -2,13 +2,20 @@
 
 use super::*;
 
-#[test]
-fn a_distant_witness_paces_no_write_and_reads_the_newest() {
+/// Node 3 of three is a witness, and its packets are this late.
+fn with_distant_witness(delay_ms: u64, script: impl Fn(&mut World) -> Verdict + Sync) {
     let mut file = File::new(3);
     file.witnesses.insert(node(3));
     case(file, Wire::default(), 3, |world, _| {
-        let far = Noise { lost: 0, late: 1000, delay: Duration::from_millis(150) };
+        let far = Noise { lost: 0, late: 1000, delay: Duration::from_millis(delay_ms) };
         world.apply(Action::Network(NetworkFault::Noise(vec![node(3)], far)))?;
+        script(world)
+    });
+}
+
+#[test]
+fn a_distant_witness_paces_no_write_and_reads_the_newest() {
+    with_distant_witness(150, |world| {
         let ((ring, _), began) = (quorate_ring(world, 1), world.now());
         for round in 0..40 {
             assert!(ask(world, 2, set("key", round.to_string()))?.is_ok());
@@ -81,11 +88,7 @@ fn a_host_restored_from_a_snapshot_has_no_vote_until_it_is_given_the_record() {
 
 #[test]
 fn a_distant_witness_catches_up_on_a_large_record_while_writes_go_on() {
-    let mut file = File::new(3);
-    file.witnesses.insert(node(3));
-    case(file, Wire::default(), 3, |world, _| {
-        let far = Noise { lost: 0, late: 1000, delay: Duration::from_millis(40) };
-        world.apply(Action::Network(NetworkFault::Noise(vec![node(3)], far)))?;
+    with_distant_witness(40, |world| {
         let (ring, _) = quorate_ring(world, 1);
         for key in 0..12 {
             assert!(ask(world, 1, set(&key.to_string(), vec![key; MAX_ATTR_VALUE]))?.is_ok());

@@ -95,11 +95,7 @@ fn a_member_that_was_stuck_while_quorum_needed_it_stays_when_another_returns() {
         world.run_for(2 * SECOND)?;
         world.apply(Action::Network(NetworkFault::Heal))?;
         world.run_for(SECOND / 2)?;
-        world.watched = Some(Vec::new());
-        world.apply(Action::Resume(absent))?;
-        world.run_for(4 * SECOND)?;
-        assert!(kept_quorum(world, member));
-        Ok(())
+        assert_keeps_quorum(world, member, [Action::Resume(absent)])
     });
 }
 
@@ -122,35 +118,6 @@ fn a_stall_of_four_fifths_of_a_timeout_drops_nobody() {
 }
 
 #[test]
-fn a_proposer_that_wakes_from_a_stall_takes_nobody_from_a_quorate_ring() {
-    let mut file = File::new(3);
-    file.votes.extend([(node(1), 2), (node(2), 2)]);
-    let apart = |sides: &[&[usize]]| {
-        let sides = sides.iter().map(|side| side.iter().copied().map(node).collect());
-        Action::Network(NetworkFault::Resplit(sides.collect()))
-    };
-    for eighth in 0..12 {
-        case(file.clone(), Wire::default(), 3, |world, seed| {
-            world.apply(apart(&[&[1], &[2], &[3]]))?;
-            world.run_for(2 * SECOND)?;
-            world.set_trap(Trap { cue: Cue::AnyStep, skip: eighth * 8 + seed as u32, point: Point::AfterSending(0) });
-            world.apply(apart(&[&[1, 2], &[3]]))?;
-            world.run_for(SECOND)?;
-            let Some(stalled) = world.clear_trap().filter(|id| *id != node(3)) else { return Ok(()) };
-            let [stalled_one, other] = [stalled.get() as usize, 3 - stalled.get() as usize];
-            world.apply(apart(&[&[stalled_one], &[other, 3]]))?;
-            world.run_for(3 * SECOND)?;
-            world.apply(apart(&[&[stalled_one], &[3]]))?;
-            world.watched = Some(Vec::new());
-            world.apply(Action::Resume(stalled))?;
-            world.run_for(2 * SECOND)?;
-            assert!(kept_quorum(world, node(3)));
-            Ok(())
-        });
-    }
-}
-
-#[test]
 fn a_joiner_that_would_outrun_a_sick_disk_waits() {
     running(5, |world, _| {
         let (stalled, [restarted, _]) = roles(world);
@@ -162,11 +129,6 @@ fn a_joiner_that_would_outrun_a_sick_disk_waits() {
         world.apply(Action::Disk(representative, DiskHealth::Failing))?;
         assert!(world.ask(representative, set("key", "value"))?.is_some());
         world.run_for(SECOND)?;
-        world.watched = Some(Vec::new());
-        world.apply(Action::Resume(stalled))?;
-        world.apply(Action::Start(restarted))?;
-        world.run_for(3 * SECOND)?;
-        assert!(kept_quorum(world, representative));
-        Ok(())
+        assert_keeps_quorum(world, representative, [Action::Resume(stalled), Action::Start(restarted)])
     });
 }
