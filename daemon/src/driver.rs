@@ -58,7 +58,7 @@ struct Work {
     next_request: u64,
     asked: HashMap<u64, oneshot::Sender<Answer>>,
     exit: Option<Exit>,
-    /// This pass has carried group messages.
+    /// This pass has carried group messages or requests, for clients.
     carried: bool,
     /// Nothing but group messages has come in since the status was last published.
     published: bool,
@@ -168,6 +168,7 @@ impl Driver {
         work.published = false;
         match command {
             Command::Request(request, answer) => {
+                work.carried = true;
                 work.next_request += 1;
                 work.asked.insert(work.next_request, answer);
                 self.node.handle_request(now, RequestId(work.next_request), request);
