@@ -4,8 +4,8 @@ use serde::{Deserialize, Serialize};
 use totem::NodeId;
 
 use crate::Obstacle;
+use crate::amendment::Amendment;
 use crate::record::Stamp;
-use crate::rules::Rules;
 use crate::tally::Bar;
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -54,8 +54,8 @@ pub struct Verdict {
     pub stamp: Stamp,
     /// Members whose cards changed after they were ready, so that they do not belong. The next ring drops them.
     pub refused: Vec<NodeId>,
-    /// The rules of a ring that passes.
-    pub rules: Option<Rules>,
+    /// The rules of a ring that passes. They are whole except in a packet.
+    pub rules: Option<Amendment>,
     /// In a ring that fails: the members without a usable record.
     pub stateless: Vec<NodeId>,
     /// The members' votes by their own account.

@@ -5,6 +5,7 @@ use std::fmt;
 
 use totem::{Assessment, BootTime, Incarnation, NodeId, Policy};
 
+use crate::amendment::Amendment;
 use crate::card::{Card, FileTerms, Verdict};
 use crate::judge::{self, Ballot};
 use crate::message::Message;
@@ -118,8 +119,12 @@ impl Electorate {
         self.foreign_rules.truncate(FOREIGN_RULES_KEPT);
     }
 
+    fn known_rules(&self) -> impl Iterator<Item = &Rules> {
+        [self.rules(), &self.seed].into_iter().chain(&self.foreign_rules)
+    }
+
     fn rules_of(&self, card: &Card) -> Option<&Rules> {
-        [self.rules(), &self.seed].into_iter().chain(&self.foreign_rules).find(|rules| rules.fingerprint == card.rules)
+        self.known_rules().find(|rules| rules.fingerprint == card.rules)
     }
 
     /// Why a node that this one reaches is kept out of its ring, if the rules are the cause.
@@ -256,7 +261,7 @@ impl Policy for Electorate {
         let lacking = ballots.iter().zip(judge::stateless(&rules, &ballots)).filter(|(_, lacks)| *lacks);
         Some(Verdict {
             stateless: lacking.map(|(ballot, _)| ballot.id).filter(|_| obstacle.is_some()).collect(),
-            rules: obstacle.is_none().then_some(rules),
+            rules: obstacle.is_none().then_some(Amendment::Whole(rules)),
             obstacle,
             refused,
             source: source.id,
@@ -265,15 +270,17 @@ impl Policy for Electorate {
         })
     }
 
-    fn abridge(verdict: &Verdict, card: &Card) -> Verdict {
-        Verdict { rules: verdict.rules.clone().filter(|rules| rules.fingerprint != card.rules), ..verdict.clone() }
+    fn abridge(&self, verdict: &Verdict, card: &Card) -> Verdict {
+        let Some(Amendment::Whole(rules)) = &verdict.rules else { return verdict.clone() };
+        let base = if rules.fingerprint == card.rules { Some(rules) } else { self.rules_of(card) };
+        Verdict { rules: Some(Amendment::new(base, rules)), ..verdict.clone() }
     }
 
-    fn complete(&self, mut verdict: Verdict) -> Verdict {
+    fn complete(&self, mut verdict: Verdict) -> Option<Verdict> {
         if verdict.obstacle.is_none() {
-            verdict.rules.get_or_insert_with(|| self.rules().clone());
+            verdict.rules = Some(Amendment::Whole(verdict.rules?.apply(self.known_rules())?));
         }
-        verdict
+        Some(verdict)
     }
 
     fn passes(verdict: &Verdict) -> bool {

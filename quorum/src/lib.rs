@@ -2,6 +2,7 @@
 
 #![forbid(unsafe_code)]
 
+mod amendment;
 mod card;
 mod config;
 mod describe;

@@ -3,9 +3,9 @@
 use serde::{Deserialize, Serialize};
 use totem::{Key, NodeId, RingId};
 
+use crate::amendment::Amendment;
 use crate::record::Stamp;
 use crate::replica::CatchUp;
-use crate::roll::Roll;
 use crate::rules::Rules;
 use crate::{AttrWrite, NodeSpec, Settings};
 
@@ -40,10 +40,10 @@ pub enum RingMessage {
         stamp: Option<Stamp>,
         acknowledges: Option<u64>,
     },
-    /// Would the receiver's running promises pass this roll?
+    /// Would the receiver's running promises pass the next roll of these rules?
     Check {
         number: u64,
-        roll: Box<Roll>,
+        joint: Amendment,
     },
     Submit(Batch),
     /// To a stopping member: it has nothing left to hand on.

@@ -78,15 +78,22 @@ pub fn attr_size(key: &str, value_length: usize) -> usize {
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Record {
+pub struct Record<R = Rules> {
     pub stamp: Stamp,
-    pub rules: Rules,
+    pub rules: R,
     pub keys: Keys,
     /// Shared, so that a listing costs the protocol thread nothing.
     pub attrs: Arc<BTreeMap<String, Attr>>,
     pub attr_bytes: usize,
     pub revision: u64,
     pub receipts: BTreeMap<NodeId, Receipt>,
+}
+
+impl<R> Record<R> {
+    pub fn with_rules<S>(self, rules: S) -> Record<S> {
+        let Self { stamp, rules: _, keys, attrs, attr_bytes, revision, receipts } = self;
+        Record { stamp, rules, keys, attrs, attr_bytes, revision, receipts }
+    }
 }
 
 impl Record {

@@ -5,7 +5,9 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
+use crate::amendment::Amendment;
 use crate::record::{Record, Stamp, Step};
+use crate::rules::Rules;
 use crate::{Attr, Event};
 
 /// Enough to catch up a slow witness, or a node that restarted, without the whole record.
@@ -15,15 +17,38 @@ const LOG_STEPS: usize = 2048;
 /// What brings one copy level with another.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum CatchUp {
-    Steps(Vec<Arc<Step>>),
-    Whole(Box<Record>),
+    Steps(Vec<SentStep>),
+    Whole(Box<Record<Amendment>>),
+}
+
+/// A step, with any new rules taken out, and given as an amendment of those before it.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct SentStep {
+    step: Arc<Step>,
+    rules: Option<Amendment>,
+}
+
+impl SentStep {
+    fn new(step: &Arc<Step>, before: &Rules) -> Self {
+        let Some(rules) = &step.rules else { return Self { step: step.clone(), rules: None } };
+        let step = Arc::new(Step { rules: None, ..Step::clone(step) });
+        Self { step, rules: Some(Amendment::new(Some(before), rules)) }
+    }
+
+    /// `None` if it does not follow on these rules.
+    pub fn restore(mut self, before: &Rules) -> Option<Arc<Step>> {
+        if let Some(amendment) = self.rules {
+            Arc::make_mut(&mut self.step).rules = Some(amendment.apply([before])?);
+        }
+        Some(self.step)
+    }
 }
 
 impl CatchUp {
     /// Where it leads; `None` if nowhere.
     pub fn stamp(&self) -> Option<Stamp> {
         match self {
-            Self::Steps(steps) => steps.last().map(|step| step.stamp),
+            Self::Steps(steps) => steps.last().map(|sent| sent.step.stamp),
             Self::Whole(record) => Some(record.stamp),
         }
     }
@@ -32,7 +57,8 @@ impl CatchUp {
 #[derive(Default)]
 pub struct Replica {
     record: Option<Record>,
-    log: VecDeque<Arc<Step>>,
+    /// Each step with the rules before it.
+    log: VecDeque<(Arc<Step>, Rules)>,
     log_bytes: usize,
     /// The last stamp of this copy that was known to be committed.
     committed: Option<Stamp>,
@@ -75,11 +101,11 @@ impl Replica {
             let revision = record.revision.saturating_add(nth);
             self.uncommitted.push((key.clone(), value.clone().map(|value| Attr { value, revision }), revision));
         }
-        record.apply(step);
         self.log_bytes += step.weight();
-        self.log.push_back(step.clone());
+        self.log.push_back((step.clone(), record.rules.clone()));
+        record.apply(step);
         while self.log.len() > 1 && (self.log_bytes > LOG_BYTES || self.log.len() > LOG_STEPS) {
-            self.log_bytes -= self.log.pop_front().map_or(0, |oldest| oldest.weight());
+            self.log_bytes -= self.log.pop_front().map_or(0, |(oldest, _)| oldest.weight());
         }
         true
     }
@@ -103,12 +129,15 @@ impl Replica {
         self.uncommitted.drain(..).map(|(key, attr, revision)| Event::Attr { key, attr, revision })
     }
 
-    pub fn catch_up(&self, from: Stamp) -> Option<CatchUp> {
+    /// For a copy with that stamp, on a node that is known to hold the rules `held`.
+    pub fn catch_up(&self, from: Stamp, held: Option<&Rules>) -> Option<CatchUp> {
         let record = self.record.as_ref()?;
-        Some(match self.log.iter().rposition(|step| step.base == from) {
-            Some(first) => CatchUp::Steps(self.log.range(first..).cloned().collect()),
+        Some(match self.log.iter().rposition(|(step, _)| step.base == from) {
+            Some(first) => {
+                CatchUp::Steps(self.log.range(first..).map(|(step, before)| SentStep::new(step, before)).collect())
+            }
             None if from == record.stamp => CatchUp::Steps(Vec::new()),
-            None => CatchUp::Whole(Box::new(record.clone())),
+            None => CatchUp::Whole(Box::new(record.clone().with_rules(Amendment::new(held, &record.rules)))),
         })
     }
 }

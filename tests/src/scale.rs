@@ -2,6 +2,7 @@
 
 use std::fmt;
 
+use quorum::{Request, Status};
 use totem::NodeId;
 
 use crate::check::{Verdict, fail};
@@ -56,6 +57,7 @@ pub fn measure(nodes: usize, multicast: bool, seed: u64, detail: Detail, mut tel
         bench.time("it rejoins", forming, representative, Action::Start)?;
         bench.time("a member stops", failover, [last], Action::Stop)?;
         bench.time("it rejoins", forming, [last], Action::Start)?;
+        bench.change_votes(last, forming)?;
         bench.time("two fifths crash", failover, minority, Action::Kill)
     })
 }
@@ -85,16 +87,30 @@ impl Bench<'_> {
     ) -> Verdict {
         self.record(what, |world| {
             world.apply_to(ids, action)?;
-            for _ in 0..bound / MILLISECOND {
-                world.run_for(MILLISECOND)?;
-                let running = world.cluster.hosts.iter().filter(|host| host.daemon.is_some());
-                let (count, mut pages) = (running.clone().count(), running.map(|host| host.quorate(world.now())));
-                if pages.all(|page| page.is_some_and(|page| page.status.ring.members.len() == count)) {
-                    return Ok(());
-                }
-            }
-            fail("too slow", format!("{what}: not settled in {} s", Seconds(bound)))
+            let running = world.cluster.hosts.iter().filter(|host| host.daemon.is_some()).count();
+            await_all(world, what, bound, |status| status.ring.members.len() == running)
         })?;
         self.world.run_for(2 * SECOND)
     }
+
+    fn change_votes(&mut self, id: NodeId, bound: Time) -> Verdict {
+        let what = "a node gains a vote";
+        self.record(what, |world| {
+            world.ask(id, Request::SetVotes { id, votes: 2 })?;
+            await_all(world, what, bound, |status| status.expected_votes as usize > status.ring.members.len())
+        })?;
+        self.world.run_for(2 * SECOND)
+    }
+}
+
+/// Until every node that runs is quorate, with such a status.
+fn await_all(world: &mut World, what: &str, bound: Time, holds: impl Fn(&Status) -> bool) -> Verdict {
+    for _ in 0..bound / MILLISECOND {
+        world.run_for(MILLISECOND)?;
+        let mut running = world.cluster.hosts.iter().filter(|host| host.daemon.is_some());
+        if running.all(|host| host.quorate(world.now()).is_some_and(|page| holds(&page.status))) {
+            return Ok(());
+        }
+    }
+    fail("too slow", format!("{what}: not settled in {} s", Seconds(bound)))
 }

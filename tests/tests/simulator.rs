@@ -57,11 +57,12 @@ fn a_seed_replays_exactly() {
 }
 
 #[test]
-fn members_that_crash_together_cost_one_ring_change_and_a_few_packets_each() {
-    let mut last = None;
-    let outcome = scale::measure(60, false, 0, Detail::Nothing, |figure| last = Some(figure));
-    let figure = last.unwrap();
-    assert!(outcome.failure.is_none() && figure.rings == 1 && figure.packets < 45 * 60, "{figure}");
+fn in_a_crowd_each_change_costs_a_node_a_few_small_packets() {
+    let mut figures = Vec::new();
+    assert!(scale::measure(60, false, 0, Detail::Nothing, |figure| figures.push(figure)).failure.is_none());
+    let [.., vote, mass_crash] = &figures[..] else { panic!() };
+    assert!(vote.bytes < 1500 * 60, "{vote}");
+    assert!(mass_crash.rings == 1 && mass_crash.packets < 35 * 60, "{mass_crash}");
 }
 
 #[test]

@@ -48,9 +48,9 @@ pub trait Policy: Debug {
     /// `None` until the policy has what it needs.
     fn judge(&mut self, now: BootTime, ballots: &[Ballot<'_, Self::Card>]) -> Option<Self::Verdict>;
     /// The verdict without what the holder of this card knows already.
-    fn abridge(verdict: &Self::Verdict, card: &Self::Card) -> Self::Verdict;
-    /// The verdict with that put back.
-    fn complete(&self, verdict: Self::Verdict) -> Self::Verdict;
+    fn abridge(&self, verdict: &Self::Verdict, card: &Self::Card) -> Self::Verdict;
+    /// The verdict with that put back; `None` if it was abridged for a card that is no longer this node's.
+    fn complete(&self, verdict: Self::Verdict) -> Option<Self::Verdict>;
     fn passes(verdict: &Self::Verdict) -> bool;
     /// When nothing here will act as leader any longer, given that this node stops claiming now.
     fn resigned_by(&self, now: BootTime) -> BootTime;

@@ -249,7 +249,8 @@ impl Node {
         joined: Vec<NodeId>,
         left: Vec<(NodeId, Departure)>,
     ) {
-        let rules = verdict.rules.take().unwrap_or_else(|| self.electorate.rules().clone());
+        let rules = verdict.rules.take().and_then(|whole| whole.apply([]));
+        let rules = rules.unwrap_or_else(|| self.electorate.rules().clone());
         if verdict.refused.contains(&self.config.id) {
             verdict.obstacle = Some(crate::Obstacle::NotListed);
         }
@@ -263,7 +264,7 @@ impl Node {
             self.electorate.leader = ring.leader.map(|leader| (ring.id.seq.0, leader)).or(self.electorate.leader);
         }
         let represents = passes && ring.id.representative == self.config.id;
-        self.sequencer = represents.then(|| Sequencer::new(now, &ring));
+        self.sequencer = represents.then(|| Sequencer::new(now, &ring, rules.clone()));
         self.view.enter(&ring, verdict, rules);
         self.reporter.begin_ring(now + self.totem.timeout() / 20);
         self.submissions.begin_ring();

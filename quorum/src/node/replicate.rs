@@ -36,7 +36,7 @@ impl Node {
         let from_representative = from == self.view.ring.id.representative && self.view.passes();
         match message {
             RingMessage::Fetch { have } => {
-                if let Some(catch_up) = self.electorate.replica.catch_up(have) {
+                if let Some(catch_up) = self.electorate.replica.catch_up(have, None) {
                     self.send_in_ring(now, &[from], Route::Working, RingMessage::Fetched(catch_up));
                 }
             }
@@ -53,8 +53,9 @@ impl Node {
                 self.reporter.acknowledged |= acknowledges == Some(self.reporter.told.serial);
                 self.note_commit(now, stamp);
             }
-            RingMessage::Check { number, roll } => {
-                if self.would_keep_lease(now, &roll) {
+            RingMessage::Check { number, joint } => {
+                let joint = joint.apply([&self.view.rules]);
+                if joint.as_ref().and_then(|it| it.next.as_ref()).is_some_and(|roll| self.would_keep_lease(now, roll)) {
                     self.reporter.checked = self.reporter.checked.max(number);
                 }
             }
@@ -103,12 +104,15 @@ impl Node {
         self.note_commit(now, committed);
         match catch_up {
             CatchUp::Whole(record) => {
-                self.replace_record(now, *record);
+                let Some(rules) = record.rules.clone().apply([&self.view.rules]) else { return };
+                self.replace_record(now, record.with_rules(rules));
                 self.note_commit(now, committed);
             }
             CatchUp::Steps(steps) => {
-                for step in &steps {
-                    self.apply_step(now, step);
+                for sent in steps {
+                    if let Some(step) = sent.restore(self.electorate.rules()) {
+                        self.apply_step(now, &step);
+                    }
                     self.note_commit(now, committed);
                 }
             }

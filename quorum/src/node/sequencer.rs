@@ -8,10 +8,12 @@ use totem::{BootTime, NodeId, Ring, Route};
 
 use super::Node;
 use crate::RefusalKind::{InProgress, Invalid, WouldLoseQuorum};
+use crate::amendment::Amendment;
 use crate::message::{Batch, Edit, Progress, RingMessage, Work};
 use crate::record::{Outcome, Receipt, Record, Stamp, Step};
 use crate::replica::CatchUp;
 use crate::roll::Roll;
+use crate::rules::Rules;
 use crate::tally::Tally;
 use crate::writes::{self, Draft};
 use crate::{Refusal, describe, edit, upkeep};
@@ -56,6 +58,8 @@ struct Check {
 }
 
 pub struct Sequencer {
+    /// Every member got these with the ring, and holds them until it has adopted the record.
+    judged_by: Rules,
     seats: Vec<Seat>,
     flight: Option<Flight>,
     check: Option<Check>,
@@ -72,8 +76,9 @@ pub struct Sequencer {
 }
 
 impl Sequencer {
-    pub fn new(now: BootTime, ring: &Ring) -> Self {
+    pub fn new(now: BootTime, ring: &Ring, judged_by: Rules) -> Self {
         Self {
+            judged_by,
             seats: ring.members.iter().map(|_| Seat::default()).collect(),
             flight: None,
             check: None,
@@ -244,7 +249,8 @@ impl Node {
             let sent = seat.sent.get_or_insert_with(|| {
                 let same = groups.iter().find(|(it, ..)| (it.from, it.to) == (has, stamp));
                 let update = same.map(|(it, ..)| it.update.clone()).unwrap_or_else(|| {
-                    let catch_up = replica.catch_up(has).unwrap_or(CatchUp::Steps(Vec::new()));
+                    let held = (!has.is_of(ring.id)).then_some(&sequencer.judged_by);
+                    let catch_up = replica.catch_up(has, held).unwrap_or(CatchUp::Steps(Vec::new()));
                     Arc::new(RingMessage::Update { catch_up, committed })
                 });
                 Sent { update, from: has, to: stamp, since: now, again_at: now }
@@ -367,8 +373,9 @@ impl Node {
             // In a new ring the first answer may be no only for want of a token or two.
             let age = timeout * 3 / 2 - (check.gives_up_at - now).min(timeout * 3 / 2);
             check.resend_at = now + age.clamp(timeout / 1000, timeout / 20);
-            let message = RingMessage::Check { number: check.number, roll: Box::new(check.roll.clone()) };
-            self.send_in_ring(now, &doubters, Route::AllLinks, message);
+            let joint = self.view.rules.edited(|rules| rules.next = Some(check.roll.clone()));
+            let joint = Amendment::new(Some(&self.view.rules), &joint);
+            self.send_in_ring(now, &doubters, Route::AllLinks, RingMessage::Check { number: check.number, joint });
         }
         if let Some(sequencer) = &mut self.sequencer {
             sequencer.check = Some(check);

@@ -132,3 +132,17 @@ fn a_joiner_that_would_outrun_a_sick_disk_waits() {
         assert_keeps_quorum(world, representative, [Action::Resume(stalled), Action::Start(restarted)])
     });
 }
+
+#[test]
+fn replies_that_overtake_each_other_do_not_hold_up_a_ring() {
+    case(File::new(9), Wire { jitter: Duration::from_millis(1), ..Wire::default() }, 9, |world, _| {
+        let (_, [restarted, _]) = roles(world);
+        world.apply(Action::Stop(restarted))?;
+        world.run_for(SECOND)?;
+        // Its sequence has each member say that it waits for its disk, and at once that it is ready.
+        world.apply(Action::Start(restarted))?;
+        world.run_for(SECOND / 22)?;
+        assert_eq!(quorate_ring(world, restarted.get() as usize).1.len(), 9);
+        Ok(())
+    });
+}

@@ -63,7 +63,7 @@ impl<P: Policy> Totem<P> {
         if now >= carrier.next_round_at {
             self.start_round(now, policy);
         } else if now >= carrier.resend_at {
-            self.send_token(now, true);
+            self.send_token(now, true, policy);
         }
     }
 
@@ -132,7 +132,7 @@ impl<P: Policy> Totem<P> {
             _ => now + timeout / 30,
         };
         carrier.hurried_rounds = carrier.hurried_rounds.saturating_sub(1);
-        self.send_token(now, false);
+        self.send_token(now, false, policy);
         if self.ring.members.len() <= CROWD {
             self.beacon(now, policy);
         }
@@ -146,7 +146,7 @@ impl<P: Policy> Totem<P> {
     }
 
     /// Sends the token on every link, to each member that has not returned it.
-    fn send_token(&mut self, now: BootTime, again: bool) {
+    fn send_token(&mut self, now: BootTime, again: bool, policy: &P) {
         let timeout = self.timeout();
         let Some(Carrier { round: Some(round), resend_at, .. }) = &mut self.carrier else { return };
         round.resent = again;
@@ -162,7 +162,7 @@ impl<P: Policy> Totem<P> {
         for id in missing.iter().filter(|_| again) {
             self.peers.entry(*id).and_modify(|peer| peer.resent_at = Some(now));
         }
-        missing.retain(|id| !self.pass_install_on(now, *id, Some(&token)));
+        missing.retain(|id| !self.pass_install_on(now, *id, Some(&token), policy));
         missing.retain(|id| !to_group || self.peers.get(id).is_none_or(|peer| !peer.hears_multicast));
         for link in 0..self.transport.links {
             let works = |position: &usize| {

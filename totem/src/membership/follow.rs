@@ -212,6 +212,10 @@ impl<P: Policy> Totem<P> {
         if listed {
             self.trust_listed(now, origin.node, &token.listed);
         }
+        if count > CROWD && origin.node != self.ring.id.representative {
+            // A stand-in's third token renews every lease, for a small part of what asking costs.
+            self.probing.hold_asks((now + self.timeout() / 10).min(self.lease - self.timeout() / 3));
+        }
         let carrier = &self.ring.members[carrier];
         if carrier.witness || precedence(&self.ring, carrier) > precedence(&self.ring, &self.me) {
             return;

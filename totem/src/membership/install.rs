@@ -10,7 +10,7 @@ use crate::{BootTime, Departure, Member, NodeId, Policy, RingId};
 
 impl<P: Policy> Totem<P> {
     /// Sends the install to a member that last said it had only committed to this ring; false for any other.
-    pub(super) fn pass_install_on(&mut self, now: BootTime, to: NodeId, token: Option<&Token>) -> bool {
+    pub(super) fn pass_install_on(&mut self, now: BootTime, to: NodeId, token: Option<&Token>, policy: &P) -> bool {
         let standing = self.peers.get(&to).and_then(|peer| peer.standing.as_ref());
         let awaits =
             |standing: &&Standing<P::Card>| standing.ring != self.ring.id && standing.committed == self.ring.id.seq;
@@ -20,7 +20,7 @@ impl<P: Policy> Totem<P> {
         }
         let install = Message::Install {
             ring: self.ring.id,
-            verdict: P::abridge(verdict, &standing.card),
+            verdict: policy.abridge(verdict, &standing.card),
             token: token.cloned(),
         };
         self.send(now, &[to], Route::AllLinks, install);
@@ -28,8 +28,9 @@ impl<P: Policy> Totem<P> {
     }
 
     pub(super) fn handle_install(&mut self, now: BootTime, id: RingId, verdict: P::Verdict, policy: &P) {
-        let Some(commitment) = self.commitment.take_if(|commitment| commitment.ring.id == id) else { return };
-        let verdict = policy.complete(verdict);
+        let awaited = self.commitment.as_ref().filter(|commitment| commitment.ring.id == id);
+        let Some(verdict) = awaited.and_then(|_| policy.complete(verdict)) else { return };
+        let Some(commitment) = self.commitment.take() else { return };
         let Some(position) = commitment.ring.position(self.me.id) else { return };
         let (old, new) = (self.ring.clone(), Arc::new(commitment.ring));
         let (passes, timeout) = (P::passes(&verdict), self.timeout());

@@ -393,7 +393,7 @@ impl<P: Policy> Totem<P> {
         let asks = ping.asks && ping.standing.committed >= self.ring.id.seq;
         self.note_rival(now, ping.standing.score);
         self.note_standing(now, origin.node, ping.standing);
-        self.pass_install_on(now, origin.node, None);
+        self.pass_install_on(now, origin.node, None, policy);
         if ping.multicast && position.is_some() && its_ring == self.ring.id {
             return self.probing.heard_multicast(now);
         }

@@ -24,7 +24,7 @@ const MAX_INCOMING: usize = 2 * MAX_NODES;
 
 #[derive(Serialize, Deserialize)]
 pub enum Chunk<'a> {
-    Piece { message: u64, length: u32, index: u32, last_of_window: bool, bytes: &'a [u8] },
+    Piece { message: u64, length: u32, index: u32, pulled: bool, last_of_window: bool, bytes: &'a [u8] },
     Need { message: u64, indexes: Vec<u32> },
 }
 
@@ -57,6 +57,7 @@ pub struct Pieces {
     message: u64,
     bytes: Arc<[u8]>,
     indexes: Vec<u32>,
+    pulled: bool,
 }
 
 impl Pieces {
@@ -64,7 +65,8 @@ impl Pieces {
         self.indexes.iter().enumerate().filter_map(|(nth, &index)| {
             let bytes = self.bytes.chunks(PIECE).nth(index as usize)?;
             let last_of_window = nth + 1 == self.indexes.len();
-            Some(Chunk::Piece { message: self.message, length: self.bytes.len() as u32, index, last_of_window, bytes })
+            let (message, length, pulled) = (self.message, self.bytes.len() as u32, self.pulled);
+            Some(Chunk::Piece { message, length, index, pulled, last_of_window, bytes })
         })
     }
 }
@@ -106,7 +108,7 @@ impl Chunks {
                 kept.bytes.len().div_ceil(PIECE).min(FIRST_WINDOW)
             }
         };
-        Some(Pieces { message, bytes: kept.bytes.clone(), indexes: (0..count as u32).collect() })
+        Some(Pieces { message, bytes: kept.bytes.clone(), indexes: (0..count as u32).collect(), pulled: false })
     }
 
     pub fn handle(&mut self, from: NodeId, chunk: Chunk<'_>) -> Progress {
@@ -118,12 +120,18 @@ impl Chunks {
                 let bytes = kept.bytes.clone();
                 // What is being pulled is the last to make room.
                 self.outgoing.push_back(kept);
-                Progress::Send(Pieces { message, bytes, indexes })
+                Progress::Send(Pieces { message, bytes, indexes, pulled: true })
             }
-            Chunk::Piece { message, length, index, last_of_window, bytes } => self
+            // It was asked for while its first copy was on the way, and must not begin a finished transfer anew.
+            Chunk::Piece { message, pulled: true, .. } if self.place_of(from, message).is_none() => Progress::Nothing,
+            Chunk::Piece { message, length, index, last_of_window, bytes, .. } => self
                 .add_piece(from, message, length as usize, index as usize, bytes, last_of_window)
                 .unwrap_or(Progress::Nothing),
         }
+    }
+
+    fn place_of(&self, from: NodeId, message: u64) -> Option<usize> {
+        self.incoming.iter().position(|partial| (partial.from, partial.message) == (from, message))
     }
 
     fn add_piece(
@@ -138,8 +146,7 @@ impl Chunks {
         if length > MAX_CONTROL_MESSAGE {
             return None;
         }
-        let known = self.incoming.iter().position(|partial| (partial.from, partial.message) == (from, message));
-        let place = known.unwrap_or_else(|| {
+        let place = self.place_of(from, message).unwrap_or_else(|| {
             make_room(&mut self.incoming, MAX_INCOMING, length, |partial| partial.bytes.len());
             let missing = length.div_ceil(PIECE);
             let (bytes, have) = (vec![0; length], vec![false; missing]);
@@ -201,6 +208,17 @@ mod tests {
                 assert_eq!(matches!(progress, Progress::Whole(_)), nth == 1);
             }
         }
+    }
+
+    #[test]
+    fn a_piece_that_comes_twice_does_not_restart_a_finished_transfer() {
+        let (mut sender, mut receiver, node) = (Chunks::default(), Chunks::default(), NodeId::new(1).unwrap());
+        let message = sender.keep(&[7; 2 * PIECE]);
+        let offered = sender.offer(message, node).unwrap();
+        let Progress::Ask(need) = receiver.handle(node, offered.iter().nth(1).unwrap()) else { panic!() };
+        assert!(matches!(receiver.handle(node, offered.iter().next().unwrap()), Progress::Whole(_)));
+        let Progress::Send(again) = sender.handle(node, need) else { panic!() };
+        assert!(matches!(receiver.handle(node, again.iter().next().unwrap()), Progress::Nothing));
     }
 
     #[test]

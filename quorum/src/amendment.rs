@@ -1,0 +1,102 @@
+//! Rules as they travel: only how they differ from some that the receiver holds. Sending each of n members a list of
+//! n voters would make a founding, and every change, cost n² packets.
+
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+use totem::NodeId;
+
+use crate::roll::Roll;
+use crate::rules::{Rules, RulesData};
+
+/// Each `base` is the fingerprint of the rules that are amended.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub enum Amendment {
+    Whole(Rules),
+    Unchanged {
+        base: u64,
+    },
+    Changed {
+        base: u64,
+        /// Its rolls list only the voters that the base's roll lacks, or has otherwise.
+        differences: Box<RulesData>,
+        /// For each of its rolls, the voters of the base's roll that it lacks.
+        dropped: Vec<Vec<NodeId>>,
+    },
+}
+
+fn rolls_mut(rules: &mut RulesData) -> impl Iterator<Item = &mut Roll> {
+    [&mut rules.roll].into_iter().chain(&mut rules.next)
+}
+
+impl Amendment {
+    pub fn new(base: Option<&Rules>, rules: &Rules) -> Self {
+        let Some(base) = base else { return Self::Whole(rules.clone()) };
+        if base.fingerprint == rules.fingerprint {
+            return Self::Unchanged { base: base.fingerprint };
+        }
+        let known = &base.roll.voters;
+        let dropped = |roll: &Roll| known.keys().copied().filter(|id| !roll.voters.contains_key(id)).collect();
+        let mut differences = Box::new(RulesData::clone(rules));
+        for roll in rolls_mut(&mut differences) {
+            roll.voters.retain(|id, voter| known.get(id) != Some(voter));
+        }
+        Self::Changed { base: base.fingerprint, differences, dropped: rules.rolls().map(dropped).collect() }
+    }
+
+    /// `None` if its base is not among those held.
+    pub fn apply<'a>(self, held: impl IntoIterator<Item = &'a Rules>) -> Option<Rules> {
+        let find = |base: u64| held.into_iter().find(|rules| rules.fingerprint == base);
+        match self {
+            Self::Whole(rules) => Some(rules),
+            Self::Unchanged { base } => find(base).cloned(),
+            Self::Changed { base, mut differences, dropped } => {
+                let known = &find(base)?.roll.voters;
+                for (roll, dropped) in rolls_mut(&mut differences).zip(dropped) {
+                    let changed = std::mem::replace(&mut roll.voters, known.clone());
+                    dropped.iter().for_each(|id| drop(roll.voters.remove(id)));
+                    roll.voters.extend(changed);
+                }
+                Some(Arc::<RulesData>::from(differences).into())
+            }
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::roll::Voter;
+    use crate::{NodeSpec, Options};
+
+    fn roll(votes: impl IntoIterator<Item = (u32, u32)>) -> Roll {
+        let voter = |(id, votes)| {
+            (NodeId::new(id).unwrap(), Voter { spec: NodeSpec { votes, ..NodeSpec::default() }, suspended: false })
+        };
+        let voters = votes.into_iter().map(voter).collect();
+        Roll { options: Options::default(), listed: true, voters, empty_seats: 0, tie_breaker: None }
+    }
+
+    #[test]
+    fn any_rules_come_back_from_their_base_and_from_no_other() {
+        let mut rng = fastrand::Rng::with_seed(1);
+        let mut any = || {
+            let mut roll = || roll((0..rng.u32(..6)).map(|_| (rng.u32(1..6), rng.u32(..3))));
+            let (first, next) = (roll(), roll());
+            Rules::seed(first).edited(|rules| rules.next = rng.bool().then_some(next))
+        };
+        for _ in 0..2000 {
+            let (base, other, rules) = (any(), any(), any());
+            let amendment = Amendment::new(Some(&base), &rules);
+            assert_eq!(*amendment.clone().apply([&other, &base]).unwrap(), *rules);
+            assert_eq!(amendment.apply([&other]).is_some(), *other == *base);
+        }
+    }
+
+    #[test]
+    fn one_more_voter_among_a_thousand_takes_a_few_bytes() {
+        let base = Rules::seed(roll((1..1000).map(|id| (id, 1))));
+        let joint = base.edited(|rules| rules.next = Some(roll((1..=1000).map(|id| (id, 1)))));
+        assert!(postcard::to_stdvec(&Amendment::new(Some(&base), &joint)).unwrap().len() < 100);
+    }
+}
