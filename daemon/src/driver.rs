@@ -3,14 +3,12 @@
 mod narrator;
 mod publisher;
 mod signals;
+mod sources;
 
 use std::collections::HashMap;
-use std::os::fd::AsFd;
 use std::sync::mpsc;
 use std::{io, mem};
 
-use nix::errno::Errno;
-use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use quorum::{Answer, Event, Exit, Host, Node, RequestId, Write};
 use tokio::sync::oneshot;
 use totem::{BootTime, Transmit};
@@ -19,6 +17,7 @@ use tracing::{info, warn};
 pub use narrator::Narrator;
 pub use publisher::Publisher;
 pub use signals::Signals;
+use sources::{Ready, Sources};
 
 use crate::clock::{self, Alarm};
 use crate::dns::Resolver;
@@ -58,24 +57,19 @@ struct Work {
     next_request: u64,
     asked: HashMap<u64, oneshot::Sender<Answer>>,
     exit: Option<Exit>,
+    new_sockets: Option<Sockets>,
     /// This pass has carried group messages or requests, for clients.
     carried: bool,
     /// Nothing but group messages has come in since the status was last published.
     published: bool,
 }
 
-/// What has input. Bit n of `sockets` is the nth receiver.
-struct Ready {
-    signals: bool,
-    commands: bool,
-    members: bool,
-    sockets: u64,
-}
-
 impl Driver {
     /// Runs on the calling thread until the node has stopped.
     pub fn run(mut self) -> io::Result<Exit> {
         let (mut work, mut alarm) = (Work::default(), Alarm::new()?);
+        let mut sources = Sources::new(self.groups.epoll(), &alarm, &self.signals, &self.publisher.port)?;
+        sources.replace_sockets(&Sockets::default(), &self.sockets)?;
         self.resolve_hosts(clock::now());
         let mut woke = clock::now();
         let mut priority = Priority::raise(woke)?;
@@ -93,33 +87,22 @@ impl Driver {
             priority.worked(woke, clock::now(), mem::take(&mut work.carried), self.node.order().timeout());
             alarm.set(self.node.deadline().min(self.groups.deadline()))?;
             let idle = drained && !self.groups.has_work(self.node.order());
-            let ready = self.wait(&alarm, if idle { PollTimeout::NONE } else { PollTimeout::ZERO })?;
+            let (ready, members) = sources.wait(idle)?;
+            members.for_each(|event| self.groups.note_ready(event));
             woke = clock::now();
-            self.absorb(&mut work, &ready, woke);
-        }
-    }
-
-    fn wait(&self, alarm: &Alarm, timeout: PollTimeout) -> io::Result<Ready> {
-        let fixed = [alarm.as_fd(), self.signals.as_fd(), self.publisher.port.as_fd(), self.groups.as_fd()];
-        let all = fixed.into_iter().chain(self.sockets.receivers().map(AsFd::as_fd));
-        let mut sources: Vec<_> = all.map(|fd| PollFd::new(fd, PollFlags::POLLIN)).collect();
-        while let Err(errno) = poll(&mut sources, timeout) {
-            if errno != Errno::EINTR {
-                return Err(errno.into());
+            self.absorb(&mut work, ready, woke);
+            if let Some(sockets) = work.new_sockets.take() {
+                sources.replace_sockets(&self.sockets, &sockets)?;
+                self.sockets = sockets;
             }
         }
-        let has_input = |source: &PollFd| source.any().unwrap_or(true);
-        let sockets = sources[fixed.len()..].iter().rev().fold(0, |bits, next| bits << 1 | u64::from(has_input(next)));
-        let [signals, commands, members] = [1, 2, 3].map(|index| has_input(&sources[index]));
-        Ok(Ready { signals, commands, members, sockets })
     }
 
     /// Gives the node its inputs.
-    fn absorb(&mut self, work: &mut Work, ready: &Ready, woke: BootTime) {
+    fn absorb(&mut self, work: &mut Work, ready: Ready, woke: BootTime) {
         // Answers that wait behind a backlog must not be taken for silence.
         let batches = if woke >= self.node.deadline() { BATCHES_BEFORE_TIMEOUT } else { BATCHES_PER_SOCKET };
-        for (_, socket) in (0..u64::BITS).zip(self.sockets.receivers()).filter(|(bit, _)| ready.sockets >> bit & 1 == 1)
-        {
+        for (_, socket) in self.sockets.receivers().enumerate().filter(|(nth, _)| ready.socket(*nth)) {
             for _ in 0..batches {
                 let more = work.inbox.receive(socket);
                 let now = clock::now();
@@ -133,18 +116,15 @@ impl Driver {
                 }
             }
         }
-        if ready.commands {
+        if ready.commands() {
             let mut commands = mem::take(&mut work.commands);
             self.publisher.port.take(&mut commands, COMMANDS_PER_PASS);
             commands.drain(..).for_each(|command| self.obey(work, command));
             work.commands = commands;
         }
-        if ready.members {
-            self.groups.poll();
-        }
-        work.carried |= ready.members || self.groups.has_work(self.node.order());
+        work.carried |= self.groups.has_work(self.node.order());
         self.groups.read(self.node.order());
-        if ready.signals {
+        if ready.signals() {
             let pending = self.signals.take();
             if pending.stop {
                 self.obey(work, Command::Stop);
@@ -196,7 +176,7 @@ impl Driver {
                 self.keeper.set_addresses(addresses);
                 self.resolve_hosts(now);
             }
-            Command::Sockets(sockets) => self.sockets = sockets,
+            Command::Sockets(sockets) => work.new_sockets = Some(sockets),
             Command::Note { to, note } => self.node.send_note(now, &to, note),
             Command::OwnAddresses(answer) => _ = answer.send(self.sockets.own_addresses()),
             Command::GroupsSettled(answer) => _ = answer.send(self.node.order().is_entered()),

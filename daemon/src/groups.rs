@@ -8,11 +8,11 @@ mod reader;
 
 use std::collections::{BTreeSet, HashMap, VecDeque};
 use std::io;
-use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::net::UnixStream;
+use std::sync::Arc;
 
 use bytes::Bytes;
-use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags, EpollTimeout};
+use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags};
 use quorumd_ipc::group::frame::{self, Notice};
 use quorumd_ipc::group::{Listing, Listings, Process};
 use quorumd_ipc::{Refusal, RefusalKind};
@@ -23,7 +23,6 @@ use queue::Queue;
 use reader::Reader;
 
 const MAX_CLIENTS: usize = 8192;
-const EVENTS_PER_PASS: usize = 64;
 const INPUT: EpollFlags = EpollFlags::EPOLLIN.union(EpollFlags::EPOLLRDHUP).union(EpollFlags::EPOLLET);
 
 /// Names a connection, which may be one member after another.
@@ -57,7 +56,7 @@ struct Client {
 }
 
 pub struct Groups {
-    epoll: Epoll,
+    epoll: Arc<Epoll>,
     clients: HashMap<Token, Client>,
     members: HashMap<ClientId, Token>,
     seats: HashMap<SeatKey, Token>,
@@ -73,7 +72,7 @@ pub struct Groups {
 impl Groups {
     pub fn new() -> io::Result<Self> {
         Ok(Self {
-            epoll: Epoll::new(EpollCreateFlags::EPOLL_CLOEXEC)?,
+            epoll: Arc::new(Epoll::new(EpollCreateFlags::EPOLL_CLOEXEC)?),
             clients: HashMap::new(),
             members: HashMap::new(),
             seats: HashMap::new(),
@@ -112,21 +111,21 @@ impl Groups {
         self.clients.insert(token, client);
     }
 
-    /// Notes which sockets have become ready. Call it when this descriptor is readable.
-    pub fn poll(&mut self) {
-        let mut events = [EpollEvent::empty(); EVENTS_PER_PASS];
-        let count = self.epoll.wait(&mut events, EpollTimeout::ZERO).unwrap_or(0);
-        for event in &events[..count] {
-            let (token, flags) = (event.data(), event.events());
-            let Some(client) = self.clients.get_mut(&token) else { continue };
-            let gone = flags.intersects(EpollFlags::EPOLLHUP | EpollFlags::EPOLLERR);
-            client.hung_up |= gone || flags.contains(EpollFlags::EPOLLRDHUP);
-            if flags != EpollFlags::EPOLLOUT && !client.closing && !std::mem::replace(&mut client.reading, true) {
-                self.reading.push_back((token, Wait::Nothing));
-            }
-            if client.blocked && (gone || flags.contains(EpollFlags::EPOLLOUT)) {
-                self.schedule_write(token);
-            }
+    /// Where its members' sockets are watched. The caller waits on it, and passes their events to `note_ready`.
+    pub fn epoll(&self) -> Arc<Epoll> {
+        self.epoll.clone()
+    }
+
+    pub fn note_ready(&mut self, event: &EpollEvent) {
+        let (token, flags) = (event.data(), event.events());
+        let Some(client) = self.clients.get_mut(&token) else { return };
+        let gone = flags.intersects(EpollFlags::EPOLLHUP | EpollFlags::EPOLLERR);
+        client.hung_up |= gone || flags.contains(EpollFlags::EPOLLRDHUP);
+        if flags != EpollFlags::EPOLLOUT && !client.closing && !std::mem::replace(&mut client.reading, true) {
+            self.reading.push_back((token, Wait::Nothing));
+        }
+        if client.blocked && (gone || flags.contains(EpollFlags::EPOLLOUT)) {
+            self.schedule_write(token);
         }
     }
 
@@ -180,12 +179,6 @@ impl Groups {
             // Closing is not enough while the server's thread still holds its copy of the descriptor.
             let _ = self.epoll.delete(&client.stream);
         }
-    }
-}
-
-impl AsFd for Groups {
-    fn as_fd(&self) -> BorrowedFd<'_> {
-        self.epoll.0.as_fd()
     }
 }
 

@@ -30,8 +30,11 @@ pub struct Sockets {
 }
 
 impl Sockets {
+    /// Each comes once, though links may share one.
     pub fn receivers(&self) -> impl Iterator<Item = &UdpSocket> {
-        self.links.iter().flatten().chain(&self.group).map(|bound| &bound.socket)
+        let all = || self.links.iter().flatten().chain(&self.group);
+        let is_first = move |(nth, bound): &(usize, &Arc<Bound>)| !all().take(*nth).any(|it| Arc::ptr_eq(it, bound));
+        all().enumerate().filter(is_first).map(|(_, bound)| &bound.socket)
     }
 
     pub fn own_addresses(&self) -> Vec<Option<std::net::IpAddr>> {
@@ -117,6 +120,13 @@ mod tests {
         sender.send(&Transmit { link: 0, to, bytes, segment_size: Some(1000) });
         assert_eq!(receive(&first, expected.len()), expected);
         assert_eq!(receive(&second, expected.len()), expected);
+    }
+
+    #[test]
+    fn a_socket_that_two_links_share_is_one_receiver() {
+        let (mut sockets, _) = on_loopback();
+        sockets.links.push(sockets.links[0].clone());
+        assert_eq!(sockets.receivers().count(), 1);
     }
 
     #[test]

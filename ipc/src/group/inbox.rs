@@ -22,6 +22,8 @@ pub enum Incoming {
 pub struct Inbox {
     buffer: BytesMut,
     sender: Process,
+    /// The last event ended with the last byte that was known to wait.
+    drained: bool,
     /// The group, as of the last event taken.
     pub members: Vec<Process>,
 }
@@ -30,11 +32,16 @@ impl Inbox {
     /// `None` if the socket would block.
     #[inline]
     pub fn next(&mut self, stream: &UnixStream) -> Result<Option<Incoming>> {
+        // Reading one byte is always safe, and spares asking how many wait where that is likely to be one or none.
+        let mut ask = !self.drained;
         loop {
             let head = frame::peek(&self.buffer);
             let Some((kind, len)) = head.filter(|(_, len)| *len <= self.buffer.len()) else {
                 self.buffer.reserve(head.map_or(0, |(_, len)| len - self.buffer.len()));
-                match self.read(stream, frame::waiting(stream).saturating_sub(1).max(1)) {
+                let wanted = if ask { frame::waiting(stream).saturating_sub(1).max(1) } else { 1 };
+                let count = self.read(stream, wanted);
+                (self.drained, ask) = (count == Some(1), wanted == 1 || count != Some(wanted));
+                match count {
                     Some(0) => return Err(Error::Closed),
                     Some(_) => continue,
                     None => return Ok(None),

@@ -96,23 +96,20 @@ impl Group {
 
     pub fn recv(&self) -> Result<Event> {
         loop {
-            if let Some(event) = self.recv_until(None)? {
+            if let Some(event) = self.recv_or_prepare_wait()? {
                 return Ok(event);
             }
+            wait::block(self.as_fd(), false, None)?;
         }
     }
 
     pub fn recv_timeout(&self, timeout: Duration) -> Result<Option<Event>> {
-        match self.try_recv()? {
-            None => self.recv_until(Instant::now().checked_add(timeout)),
-            event => Ok(event),
-        }
-    }
-
-    fn recv_until(&self, deadline: Option<Instant>) -> Result<Option<Event>> {
+        let mut deadline = None;
         loop {
             let event = self.recv_or_prepare_wait()?;
-            if event.is_some() || !wait::block(self.as_fd(), false, deadline)? {
+            // The clock is read only by a caller who has to wait.
+            let start = || Instant::now().checked_add(timeout);
+            if event.is_some() || !wait::block(self.as_fd(), false, *deadline.get_or_insert_with(start))? {
                 return Ok(event);
             }
         }
