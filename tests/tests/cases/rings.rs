@@ -146,3 +146,17 @@ fn replies_that_overtake_each_other_do_not_hold_up_a_ring() {
         Ok(())
     });
 }
+
+#[test]
+fn a_ring_without_quorum_keeps_nobody_from_joining_a_better_one() {
+    running(5, |world, _| {
+        let sides = vec![(1..=3).map(node).collect(), vec![node(4), node(5)]];
+        world.apply(Action::Network(NetworkFault::Split(sides)))?;
+        world.run_for(4 * SECOND)?;
+        world.apply(Action::Kill(node(5)))?;
+        world.apply(Action::Network(NetworkFault::Heal))?;
+        world.run_for(SECOND / 2)?;
+        assert_eq!(quorate_ring(world, 4).1, [1, 2, 3, 4]);
+        Ok(())
+    });
+}

@@ -203,7 +203,9 @@ impl<P: Policy> Totem<P> {
         if let Some(terms) = promise {
             round.promised.insert(position);
             carrier.offers[position] = Some(terms);
-            self.promises.hold(position, Held::dated(round.sent_at, terms.shortest(self.offer)));
+            if self.ring_passes {
+                self.promises.hold(position, Held::dated(round.sent_at, terms.shortest(self.offer)));
+            }
         }
         if round.returned.contains(position) {
             return;

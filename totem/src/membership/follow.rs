@@ -152,7 +152,8 @@ impl<P: Policy> Totem<P> {
         self.send(now, &[origin.node], Route::Link(origin.link), Message::Return(returned));
     }
 
-    /// Promises all of these members, or none.
+    /// Promises all of these members, or none. Tokens of a ring that fails bind nobody, and nobody counts them: they
+    /// protect no lease, and would only keep a member from joining a better ring without the rest.
     pub(super) fn promise_listed(&mut self, now: BootTime, listed: &Bitmap) -> bool {
         let me = self.position;
         let owed = (0..self.ring.members.len()).filter(|&position| listed.contains(position) && position != me);
@@ -160,8 +161,10 @@ impl<P: Policy> Totem<P> {
         if !owed.clone().all(may) {
             return false;
         }
-        let until = now + self.offer.binds_for();
-        owed.for_each(|position| self.promises.give(position, until));
+        if self.ring_passes {
+            let until = now + self.offer.binds_for();
+            owed.for_each(|position| self.promises.give(position, until));
+        }
         true
     }
 
@@ -191,7 +194,7 @@ impl<P: Policy> Totem<P> {
         let restarted = unknown || token.round > feed.round.saturating_add(1);
         if fresh {
             // All that this token lists returned the previous one, and so promised all that it listed.
-            if let Some(asked) = feed.listed_for.filter(|_| !restarted) {
+            if let Some(asked) = feed.listed_for.filter(|_| !restarted && self.ring_passes) {
                 let held = Held::dated(asked, token.terms.shortest(self.offer));
                 for position in (0..self.ring.members.len()).filter(|&position| token.listed.contains(position)) {
                     self.promises.hold(position, held);
