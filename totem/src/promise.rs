@@ -128,6 +128,11 @@ impl Promises {
         }
     }
 
+    pub fn forget_held(&mut self) {
+        self.pairs.iter_mut().for_each(|pair| pair.held = Held::default());
+        self.revision += 1;
+    }
+
     #[inline]
     pub fn held(&self, position: usize) -> Held {
         self.pairs[position].held

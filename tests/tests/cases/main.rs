@@ -6,7 +6,7 @@ mod rings;
 use std::time::Duration;
 
 use bytes::Bytes;
-use quorum::{Answer, AttrWrite, Condition, MAX_ATTR_VALUE, Obstacle, RefusalKind, Reply, Request};
+use quorum::{Answer, AttrWrite, Condition, MAX_ATTR_VALUE, Obstacle, RefusalKind, Reply, Request, TieBreaker};
 use quorumd_tests::check::Verdict;
 use quorumd_tests::setup::{File, Layout};
 use quorumd_tests::sweep::{Sweep, conduct};

@@ -160,3 +160,19 @@ fn a_ring_without_quorum_keeps_nobody_from_joining_a_better_one() {
         Ok(())
     });
 }
+
+#[test]
+fn one_members_doubt_is_enough_against_a_representative_that_loses_tokens_to_most() {
+    let mut file = File::new(4);
+    file.options.tie_breaker = Some(TieBreaker::Highest);
+    case(file, Wire::default(), 3, |world, _| {
+        let (lossy, [apart, doubter]) = roles(world);
+        world.apply(Action::Start(node(4)))?;
+        world.run_for(4 * SECOND)?;
+        world.apply(Action::Network(NetworkFault::Noise(vec![lossy], Noise { lost: 500, ..Noise::default() })))?;
+        world.run_for(SECOND)?;
+        let cuts = [[vec![apart], vec![doubter, node(4)]], [vec![lossy], vec![node(4)]]];
+        assert_keeps_quorum(world, node(4), cuts.map(|sides| Action::Network(NetworkFault::Split(sides.into()))))?;
+        world.run_for(2 * SECOND)
+    });
+}

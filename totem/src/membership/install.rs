@@ -55,6 +55,10 @@ impl<P: Policy> Totem<P> {
             paths.for_each(Path::forget_losses);
         }
         self.promises.install(Some(&old), &new);
+        if !passes {
+            // This ring renews none, so they could give the next one a lease that ends at once.
+            self.promises.forget_held();
+        }
         for (place, member) in new.members.iter().enumerate().filter(|(place, _)| *place != position) {
             self.transport.vouch(member.id, member.incarnation);
             let peer = self.meet(member.id, member.incarnation);

@@ -241,14 +241,11 @@ impl<P: Policy> Totem<P> {
         if overtaken || (lost && before != Some(stance)) {
             attempt.resend_at = attempt.resend_at.min(now + timeout / 500);
         }
-        // One lossy member doubts every proposer, and all doubt one whose outage is just over. If most do while its
-        // tokens still get lost, the lossy one is this node.
+        // One lossy member doubts every proposer, and all doubt one whose outage is just over. If a member does while
+        // tokens to most still get lost, the lossy one is this node.
         let is_lossy =
-            |id| self.peers.get(&id).and_then(|peer| peer.resent_at).is_some_and(|at| now < at + timeout / 4);
-        let doubts = |(id, seat): &(NodeId, &Seat<P::Card>)| seat.stance() == Some(Stance::Doubting) && is_lossy(*id);
-        if stance == Stance::Doubting
-            && attempt.ids().zip(&attempt.seats).filter(doubts).count() * 2 >= attempt.seats.len()
-        {
+            |id: &NodeId| self.peers.get(id).and_then(|peer| peer.resent_at).is_some_and(|at| now < at + timeout / 4);
+        if stance == Stance::Doubting && attempt.ids().filter(is_lossy).count() * 2 >= attempt.seats.len() {
             self.candidacy.doubted_until = now + timeout * 3;
         }
         self.note_standing(now, from, standing);
