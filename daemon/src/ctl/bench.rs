@@ -4,7 +4,6 @@ use std::hint::black_box;
 use std::process::ExitCode;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::thread;
 use std::time::{Duration, Instant};
 
 use clap::builder::RangedU64ValueParser;
@@ -130,6 +129,15 @@ impl Member {
         Ok(())
     }
 
+    /// Others' messages are read as they come, so that their backlog is not timed with the next own one.
+    fn receive_for(&mut self, pause: Duration) -> Result<(), Error> {
+        let start = Instant::now();
+        while let Some(left) = pause.checked_sub(start.elapsed()) {
+            self.receive(left)?;
+        }
+        Ok(())
+    }
+
     fn receive_own(&mut self) -> Result<(), Error> {
         while self.own < self.sent {
             self.receive(PATIENCE)?;
@@ -140,7 +148,7 @@ impl Member {
 
 fn latency(mut member: Member, count: u32, gap: u64) -> Outcome {
     let time_one = |_| {
-        thread::sleep(Duration::from_micros(gap));
+        member.receive_for(Duration::from_micros(gap))?;
         let start = Instant::now();
         while !member.try_send()? {
             member.receive(Duration::from_millis(1))?;
