@@ -26,9 +26,8 @@ struct Crash {
 pub struct NoGap {
     /// Members of the last quiet ring that no fault has touched since. Sorted.
     survivors: Vec<NodeId>,
-    /// Nodes that the faults leave outvoted or on a noisy path, or did, and until when the ring without them may be
-    /// forming still.
-    droppable: BTreeMap<NodeId, Time>,
+    /// Nodes that the faults leave outvoted, or did, and until when the ring without them may be forming still.
+    outvoted: BTreeMap<NodeId, Time>,
     rules: Option<Rules>,
     ring: RingSeq,
     /// The start of the quiet spell that they were taken from.
@@ -118,13 +117,10 @@ impl Checker for NoGap {
             self.untouched = None;
         }
         self.disturb(cluster);
-        if matches!(action, Action::Network(_)) || self.droppable.values().any(|until| *until == Time::MAX) {
+        if matches!(action, Action::Network(_)) || self.outvoted.values().any(|until| *until == Time::MAX) {
             let dropped_by = cluster.now + 2 * cluster.timeout + cluster.grace;
-            self.droppable.values_mut().for_each(|until| *until = dropped_by.min(*until));
-            // One that has held messages up for a timeout is dropped, even if the noise ended just before that was up.
-            let is_hindered = |id| cluster.network.is_noisy(id) && !self.survivors.contains(&id);
-            let droppable = cluster.hosts.ids().filter(|&id| is_hindered(id) || is_outvoted(cluster, id));
-            self.droppable.extend(droppable.map(|id| (id, Time::MAX)));
+            self.outvoted.values_mut().for_each(|until| *until = dropped_by.min(*until));
+            self.outvoted.extend(cluster.hosts.ids().filter(|&id| is_outvoted(cluster, id)).map(|id| (id, Time::MAX)));
         }
     }
 
@@ -168,7 +164,7 @@ impl Checker for NoGap {
         let can_represent = survivors.iter().any(|&id| previous.status.ring.member(id).is_some_and(|m| !m.witness));
         if can_represent
             && !is_excused
-            && self.droppable.get(&id).is_none_or(|until| cluster.now > *until)
+            && self.outvoted.get(&id).is_none_or(|until| cluster.now > *until)
             && !is_outvoted(cluster, id)
             && past.force.is_none()
             && Rules::surely_pass(cluster, &survivors)

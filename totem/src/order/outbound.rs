@@ -42,7 +42,7 @@ pub struct Outbound {
     /// Bytes sent since the last request for a prompt acknowledgement.
     unasked: u64,
     echo: BootTime,
-    /// The last acknowledgement or poll.
+    /// The last poll, or acknowledgement of a newer packet.
     exchanged_at: BootTime,
     unanswered_polls: u32,
     progress_at: BootTime,
@@ -130,9 +130,10 @@ impl Outbound {
         if ack.echo < self.echo {
             return;
         }
-        (self.exchanged_at, self.unanswered_polls) = (now, 0);
+        self.unanswered_polls = 0;
+        // Answers to old, delayed packets tell nothing new, and must not put off the poll whose answer would.
         if ack.echo > self.echo {
-            self.echo = ack.echo;
+            (self.echo, self.exchanged_at) = (ack.echo, now);
             self.way.pace.round_trip(now, ack.echo, (now - ack.echo).saturating_sub(ack.held), limits);
         }
         while let Some(flight) = self.flights.front() {
@@ -191,4 +192,23 @@ fn holes(mut range: Range<u64>, arrived: &[Range<u64>]) -> Vec<Range<u64>> {
     }
     holes.extend((range.start < range.end).then_some(range));
     holes
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn stale_acknowledgements_do_not_put_off_the_poll() {
+        let (mut outbound, limits) = (Outbound::default(), Limits { timeout: Duration::from_secs(1), members: 3 });
+        let at = |millis| BootTime(0) + Duration::from_millis(millis);
+        let stale = Ack { echo: at(1), held: Duration::ZERO, whole: 100, ranges: Vec::new() };
+        outbound.depart(at(1), 0..100, 1000, limits);
+        outbound.handle_ack(at(2), &stale, limits);
+        outbound.depart(at(3), 100..200, 1000, limits);
+        assert!((4..100).any(|millis| {
+            outbound.handle_ack(at(millis), &stale, limits);
+            outbound.take_poll(at(millis), limits.timeout)
+        }));
+    }
 }
