@@ -1,6 +1,7 @@
 //! Whether this node has quorum, and until when.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use totem::{BootTime, Held, Ring, Terms};
 
@@ -14,6 +15,7 @@ use crate::{Lease, Obstacle, Status};
 /// The installed ring, as the vote rules see it.
 pub struct View {
     pub ring: Arc<Ring>,
+    entered_at: BootTime,
     pub verdict: Verdict,
     /// In a ring that passes, the ring's; otherwise this node's own.
     pub rules: Rules,
@@ -39,6 +41,7 @@ impl View {
         let stop_by = now + horizon.binds_for();
         Self {
             ring: ring.clone(),
+            entered_at: now,
             verdict: Verdict {
                 obstacle,
                 source,
@@ -61,8 +64,13 @@ impl View {
         }
     }
 
-    pub fn enter(&mut self, ring: &Arc<Ring>, verdict: Verdict, rules: Rules) {
-        (self.ring, self.verdict, self.rules) = (ring.clone(), verdict, rules);
+    pub fn enter(&mut self, now: BootTime, ring: &Arc<Ring>, verdict: Verdict, rules: Rules) {
+        (self.ring, self.entered_at, self.verdict, self.rules) = (ring.clone(), now, verdict, rules);
+    }
+
+    /// A node that has just joined gets its lease from the ring's first three tokens.
+    pub fn awaits_first_lease(&self, now: BootTime, timeout: Duration) -> bool {
+        self.lease.until <= self.entered_at && now < self.entered_at + timeout / 2
     }
 
     pub fn passes(&self) -> bool {

@@ -265,7 +265,7 @@ impl Node {
         }
         let represents = passes && ring.id.representative == self.config.id;
         self.sequencer = represents.then(|| Sequencer::new(now, &ring, rules.clone()));
-        self.view.enter(&ring, verdict, rules);
+        self.view.enter(now, &ring, verdict, rules);
         self.reporter.begin_ring(now + self.totem.timeout() / 20);
         self.submissions.begin_ring();
         self.refresh_view(now);

@@ -78,6 +78,7 @@ impl Node {
             Some(obstacle) => obstacle.clone(),
             None if !rules.founded => Obstacle::Forming,
             None if !rules.counts_on(me) => Obstacle::NotListed,
+            None if self.view.awaits_first_lease(now, self.totem.timeout()) => Obstacle::Forming,
             None => Obstacle::LeaseLapsed,
         })
     }
