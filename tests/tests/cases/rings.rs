@@ -176,3 +176,79 @@ fn one_members_doubt_is_enough_against_a_representative_that_loses_tokens_to_mos
         world.run_for(2 * SECOND)
     });
 }
+
+#[test]
+fn promises_from_before_a_ring_that_failed_give_no_lease_that_ends_at_once() {
+    running(4, |world, _| {
+        world.apply_to([node(3), node(4)], Action::Stop)?;
+        world.run_for(SECOND * 7 / 10)?;
+        world.watched = Some(Vec::new());
+        assert!(ask(world, 1, Request::SetExpectedVotes { votes: 2, force: true })?.is_ok());
+        world.run_for(SECOND)?;
+        assert_eq!(quorate_ring(world, 1).1, [1, 2]);
+        let mut leases = world.watched.iter().flatten().filter(|(at, page)| page.until > *at);
+        assert!(leases.all(|(at, page)| page.until > at + SECOND / 2));
+        Ok(())
+    });
+}
+
+/// Of five nodes, a lossy member alone reaches the leader, and is cut off from a sound one.
+fn lossy_member_bridges_to_the_leader(world: &mut World, _: u64) -> Verdict {
+    let (representative, [apart, sound]) = roles(world);
+    let [other, lossy] = [node(4), node(5)];
+    world.apply(Action::Network(NetworkFault::Noise(vec![lossy], Noise { lost: 400, ..Noise::default() })))?;
+    world.run_for(SECOND)?;
+    let cuts = [[vec![apart], vec![representative, sound, other]], [vec![lossy], vec![sound]]];
+    assert_keeps_quorum(world, sound, cuts.map(|sides| Action::Network(NetworkFault::Split(sides.into()))))?;
+    world.run_for(4 * SECOND)
+}
+
+#[test]
+fn a_lossy_member_does_not_take_the_ring_from_a_sound_node() {
+    running(5, lossy_member_bridges_to_the_leader);
+}
+
+#[test]
+fn slow_paths_do_not_make_a_sound_representative_pass_for_lossy() {
+    let wire = Wire { latency: Duration::from_millis(20), ..Wire::default() };
+    case(File::new(5), wire, 5, lossy_member_bridges_to_the_leader);
+}
+
+#[test]
+fn a_lossy_representative_gives_way_though_no_member_doubts_it() {
+    running(5, |world, _| {
+        let (lossy, [apart, other]) = roles(world);
+        world.apply(Action::Network(NetworkFault::Noise(vec![lossy], Noise { lost: 200, ..Noise::default() })))?;
+        world.run_for(SECOND)?;
+        let cuts = [[vec![apart], vec![other, node(4), node(5)]], [vec![lossy], vec![node(5)]]];
+        assert_keeps_quorum(world, node(5), cuts.map(|sides| Action::Network(NetworkFault::Split(sides.into()))))
+    });
+}
+
+#[test]
+fn loss_on_every_path_does_not_keep_a_member_that_reaches_all_from_taking_over() {
+    running(3, |world, _| {
+        let (representative, [apart, _]) = roles(world);
+        let noise = Noise { lost: 100, ..Noise::default() };
+        world.apply(Action::Network(NetworkFault::Noise((1..=3).map(node).collect(), noise)))?;
+        world.run_for(SECOND)?;
+        let cut = NetworkFault::Split(vec![vec![representative], vec![apart]]);
+        assert_keeps_quorum(world, apart, [Action::Network(cut)])
+    });
+}
+
+#[test]
+fn a_joiner_that_awaits_its_first_lease_says_that_the_ring_is_forming() {
+    case(File::new(3), Wire { latency: Duration::from_millis(2), ..Wire::default() }, 2, |world, _| {
+        world.apply(Action::Start(node(3)))?;
+        let mut in_ring = Vec::new();
+        for _ in 0..500 {
+            world.run_for(SECOND / 1000)?;
+            let report = world.cluster.hosts[node(3)].report(world.now());
+            in_ring.extend(report.filter(|it| it.status.ring.members.len() == 3).map(|it| it.obstacle));
+        }
+        in_ring.dedup();
+        assert_eq!(in_ring, [Some(Obstacle::Forming), None]);
+        Ok(())
+    });
+}

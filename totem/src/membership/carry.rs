@@ -157,10 +157,10 @@ impl<P: Policy> Totem<P> {
         // A crowd's token serves as its beacon too. Whoever misses it gets the resend.
         let to_group =
             self.transport.multicast.is_some() && self.ring.members.len() > CROWD && !again && !round.hurried;
-        let token = round.token.clone();
+        let (token, sent_at) = (round.token.clone(), round.sent_at);
         self.note_probes(now, &missing);
         for id in missing.iter().filter(|_| again) {
-            self.peers.entry(*id).and_modify(|peer| peer.resent_at = Some(now));
+            self.peers.entry(*id).and_modify(|peer| peer.owes_token(now, sent_at, timeout));
         }
         missing.retain(|id| !self.pass_install_on(now, *id, Some(&token), policy));
         missing.retain(|id| !to_group || self.peers.get(id).is_none_or(|peer| !peer.hears_multicast));
@@ -211,6 +211,7 @@ impl<P: Policy> Totem<P> {
             return;
         }
         round.returned.insert(position);
+        self.peers.entry(origin.node).and_modify(|peer| peer.returned_token(now - round.sent_at, timeout));
         round.awaited = round.awaited.saturating_sub(usize::from(awaited));
         if awaited && round.awaited == 0 {
             carrier.next_round_at = if round.hurried { now } else { carrier.next_round_at };

@@ -11,6 +11,11 @@ pub struct Doubt {
     last: BootTime,
 }
 
+/// Whether lost packets may be all there is to it.
+pub fn is_unheard(why: Departure) -> bool {
+    matches!(why, Departure::Silent | Departure::Unreachable)
+}
+
 impl<P: Policy> Totem<P> {
     /// Some of the members that are to be dropped on the word of a proposer whose tokens do not all arrive here.
     pub(super) fn doubted_departures(
@@ -22,7 +27,7 @@ impl<P: Policy> Totem<P> {
         if !self.following.is_patchy(now, self.timeout(), proposer) || !self.is_anchored(now) {
             return Vec::new();
         }
-        let unheard = left.iter().filter(|(_, why)| matches!(why, Departure::Silent | Departure::Unreachable));
+        let unheard = left.iter().filter(|(_, why)| is_unheard(*why));
         unheard.map(|(id, _)| *id).filter(|id| self.member_position(*id).is_some()).take(CROWD).collect()
     }
 
@@ -32,6 +37,29 @@ impl<P: Policy> Totem<P> {
             self.doubt = Some(Doubt { began: ongoing.map_or(now, |doubt| doubt.began), last: now });
             self.ping(now, doubted, Purpose::Survey, policy);
         }
+    }
+
+    /// One lossy member doubts every proposer, and all doubt one whose outage is just over. But if packets to most of
+    /// those invited still get lost, the lossy one is this node.
+    pub(super) fn question_own_word(&mut self, now: BootTime) {
+        let (Some(attempt), timeout) = (&self.attempt, self.timeout()) else { return };
+        let is_lossy = |id: &NodeId| self.peers.get(id).is_some_and(|peer| peer.has_lost_within(now, timeout / 4));
+        if attempt.ids().filter(is_lossy).count() * 2 >= attempt.ids().count() {
+            self.candidacy.doubted_until = now + timeout * 3;
+        }
+    }
+
+    /// Whether this node would drop a member that its carrier hears, and has a quorum only by paths that lose packets.
+    pub(super) fn is_lossy_challenger(&self, now: BootTime, reach: &[NodeId], policy: &mut P) -> bool {
+        let drops = |(position, id)| reach.binary_search(&id).is_err() && self.carrier_hears(now, position);
+        if self.ring.id.representative == self.me.id || !self.ring_passes || !self.ring.ids().enumerate().any(drops) {
+            return false;
+        }
+        let is_lossy = |id: &NodeId| {
+            self.ring.contains(*id) && self.peers.get(id).is_some_and(|peer| peer.has_lost_within(now, self.timeout()))
+        };
+        let clean: Vec<NodeId> = reach.iter().copied().filter(|id| !is_lossy(id)).collect();
+        clean.len() < reach.len() && !self.assess(now, &clean, policy).passes
     }
 
     pub(super) fn reaches_any(&self, now: BootTime, doubted: &[NodeId]) -> bool {

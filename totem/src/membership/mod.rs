@@ -398,7 +398,7 @@ impl<P: Policy> Totem<P> {
         let timeout = self.timeout();
         let until = now + timeout * 3 + self.offer.grace();
         let others = self.ring.members.iter().filter(|it| it.id != id).filter_map(|it| self.peers.get(&it.id));
-        let lossy = others.clone().filter(|peer| peer.resent_at.is_some_and(|at| now < at + timeout * 2));
+        let lossy = others.clone().filter(|peer| peer.has_lost_within(now, timeout * 2));
         if lossy.count() * 2 > others.count() {
             // Most paths from here lose packets, so the sick one is this node.
             return;

@@ -29,8 +29,10 @@ pub struct Peer<C> {
     pub trusted_at: BootTime,
     /// It is looking for a ring, so it is probed until then.
     pub seeking_until: BootTime,
-    /// When a token last had to be sent to it again.
-    pub resent_at: Option<BootTime>,
+    /// When a token or a probe, or its answer, was last lost.
+    lost_at: Option<BootTime>,
+    /// About the least time that it has lately taken to return a token.
+    quickest_return: Option<Duration>,
     /// It has given up every attempt that is numbered below this.
     pub first_live_attempt: u64,
     pub stopped_at: Option<BootTime>,
@@ -55,7 +57,8 @@ impl<C> Peer<C> {
             good: false,
             trusted_at: BootTime(0),
             seeking_until: BootTime(0),
-            resent_at: None,
+            lost_at: None,
+            quickest_return: None,
             first_live_attempt: 0,
             stopped_at: None,
             shunned_until: BootTime(0),
@@ -69,7 +72,10 @@ impl<C> Peer<C> {
         match self.probed_at {
             // Repeats within one round are one probe.
             Some(at) if now < at + timeout / 12 => return,
-            Some(_) => self.count(now, false),
+            Some(at) => {
+                self.lost_at = self.lost_at.max(Some(at));
+                self.count(now, false);
+            }
             None => {}
         }
         self.probed_at = Some(now);
@@ -91,6 +97,22 @@ impl<C> Peer<C> {
             self.count(now, true);
         }
         awaited
+    }
+
+    pub fn returned_token(&mut self, took: Duration, timeout: Duration) {
+        // It creeps up, so as to follow a path that has become slower.
+        self.quickest_return = Some(self.quickest_return.map_or(took, |least| took.min(least + timeout / 500)));
+    }
+
+    /// On a slow path every token is sent again, though none is lost.
+    pub fn owes_token(&mut self, now: BootTime, since: BootTime, timeout: Duration) {
+        if now > since + self.quickest_return.unwrap_or_default() + timeout / 60 {
+            self.lost_at = Some(now);
+        }
+    }
+
+    pub fn has_lost_within(&self, now: BootTime, span: Duration) -> bool {
+        self.lost_at.is_some_and(|at| now < at + span)
     }
 
     fn count(&mut self, now: BootTime, answered: bool) {

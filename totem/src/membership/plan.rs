@@ -131,7 +131,7 @@ impl<P: Policy> Totem<P> {
         let votes = theirs.fold(P::weight(&policy.card(now)), |sum, it| sum.saturating_add(P::weight(&it.card)));
         let incumbent = if self.ring.id.representative == self.me.id { self.ring.members.len() as u16 - 1 } else { 0 };
         let (passes, keeps_leader, candidate) = (assessment.passes, assessment.keeps_leader, Reverse(self.me.id));
-        let credible = passes && now >= self.candidacy.doubted_until;
+        let credible = passes && now >= self.candidacy.doubted_until && !self.is_lossy_challenger(now, &ids, policy);
         let score = Score { passes, credible, votes, members: ids.len() as u16, keeps_leader, incumbent, candidate };
         Side { ids, assessment, score }
     }

@@ -6,6 +6,7 @@
 use std::time::Duration;
 
 use super::Totem;
+use super::doubt::is_unheard;
 use super::plan::Proposal;
 use super::probe::CROWD;
 use super::wire::{Invite, Message, Roster, Stance, Standing};
@@ -46,7 +47,11 @@ impl<C> Attempt<C> {
         self.seats.iter_mut().for_each(|seat| seat.heard_at = (seat.heard_at + span).min(now));
     }
 
-    fn ids(&self) -> impl Iterator<Item = NodeId> + '_ {
+    fn drops_unheard(&self) -> bool {
+        self.proposal.left.iter().any(|(_, why)| is_unheard(*why))
+    }
+
+    pub fn ids(&self) -> impl Iterator<Item = NodeId> + '_ {
         self.proposal.members.iter().map(|member| member.id)
     }
 
@@ -161,6 +166,10 @@ impl<P: Policy> Totem<P> {
     /// Sends this phase's message to every member; to those that have answered, it shows that the attempt lives.
     fn send_phase(&mut self, now: BootTime) {
         let (timeout, anchored) = (self.timeout(), self.is_anchored(now));
+        // A member whose own tokens came through sees no reason for doubt, but the representative sees every path.
+        if self.ring.id.representative == self.me.id && self.attempt.as_ref().is_some_and(Attempt::drops_unheard) {
+            self.question_own_word(now);
+        }
         let Some(attempt) = &mut self.attempt else { return };
         (attempt.sent_at, attempt.resend_at) = (now, now + timeout / 20);
         let (number, seq) = (attempt.number, attempt.seq);
@@ -241,12 +250,8 @@ impl<P: Policy> Totem<P> {
         if overtaken || (lost && before != Some(stance)) {
             attempt.resend_at = attempt.resend_at.min(now + timeout / 500);
         }
-        // One lossy member doubts every proposer, and all doubt one whose outage is just over. If a member does while
-        // tokens to most still get lost, the lossy one is this node.
-        let is_lossy =
-            |id: &NodeId| self.peers.get(id).and_then(|peer| peer.resent_at).is_some_and(|at| now < at + timeout / 4);
-        if stance == Stance::Doubting && attempt.ids().filter(is_lossy).count() * 2 >= attempt.seats.len() {
-            self.candidacy.doubted_until = now + timeout * 3;
+        if stance == Stance::Doubting {
+            self.question_own_word(now);
         }
         self.note_standing(now, from, standing);
         if lost && committing {

@@ -12,7 +12,7 @@ use crate::{Cut, Departure, Incarnation, Member, NodeId, Policy, RingId, RingSeq
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Score {
     pub passes: bool,
-    /// It passes, and its members have not lately doubted its word on who is silent.
+    /// It passes, and lost packets cast no doubt on its word on who is silent.
     pub credible: bool,
     pub votes: u32,
     pub members: u16,
