@@ -162,7 +162,7 @@ fn a_ring_without_quorum_keeps_nobody_from_joining_a_better_one() {
 }
 
 #[test]
-fn one_members_doubt_is_enough_against_a_representative_that_loses_tokens_to_most() {
+fn a_representative_that_loses_tokens_to_most_drops_no_sound_node() {
     let mut file = File::new(4);
     file.options.tie_breaker = Some(TieBreaker::Highest);
     case(file, Wire::default(), 3, |world, _| {
@@ -192,26 +192,26 @@ fn promises_from_before_a_ring_that_failed_give_no_lease_that_ends_at_once() {
     });
 }
 
-/// Of five nodes, a lossy member alone reaches the leader, and is cut off from a sound one.
-fn lossy_member_bridges_to_the_leader(world: &mut World, _: u64) -> Verdict {
-    let (representative, [apart, sound]) = roles(world);
-    let [other, lossy] = [node(4), node(5)];
-    world.apply(Action::Network(NetworkFault::Noise(vec![lossy], Noise { lost: 400, ..Noise::default() })))?;
-    world.run_for(SECOND)?;
-    let cuts = [[vec![apart], vec![representative, sound, other]], [vec![lossy], vec![sound]]];
-    assert_keeps_quorum(world, sound, cuts.map(|sides| Action::Network(NetworkFault::Split(sides.into()))))?;
-    world.run_for(4 * SECOND)
-}
-
 #[test]
 fn a_lossy_member_does_not_take_the_ring_from_a_sound_node() {
-    running(5, lossy_member_bridges_to_the_leader);
+    running(5, |world, _| {
+        let (representative, [leader, sound]) = roles(world);
+        let [other, lossy] = [node(4), node(5)];
+        world.apply(Action::Network(NetworkFault::Noise(vec![lossy], Noise { lost: 400, ..Noise::default() })))?;
+        world.run_for(SECOND)?;
+        let cuts = [[vec![leader], vec![representative, sound, other]], [vec![lossy], vec![sound]]];
+        assert_keeps_quorum(world, sound, cuts.map(|sides| Action::Network(NetworkFault::Split(sides.into()))))
+    });
 }
 
 #[test]
 fn slow_paths_do_not_make_a_sound_representative_pass_for_lossy() {
-    let wire = Wire { latency: Duration::from_millis(20), ..Wire::default() };
-    case(File::new(5), wire, 5, lossy_member_bridges_to_the_leader);
+    case(File::new(5), Wire { latency: Duration::from_millis(20), ..Wire::default() }, 5, |world, _| {
+        let (representative, others) = roles(world);
+        // Either 4 or 5 must go, and a tie falls to the representative.
+        let cuts = [[vec![node(5)], vec![representative, node(4)]], [vec![node(4)], others.into()]];
+        assert_keeps_quorum(world, node(4), cuts.map(|sides| Action::Network(NetworkFault::Split(sides.into()))))
+    });
 }
 
 #[test]
@@ -226,14 +226,19 @@ fn a_lossy_representative_gives_way_though_no_member_doubts_it() {
 }
 
 #[test]
-fn loss_on_every_path_does_not_keep_a_member_that_reaches_all_from_taking_over() {
+fn lost_packets_do_not_keep_a_member_that_reaches_all_from_taking_over() {
     running(3, |world, _| {
-        let (representative, [apart, _]) = roles(world);
-        let noise = Noise { lost: 100, ..Noise::default() };
-        world.apply(Action::Network(NetworkFault::Noise((1..=3).map(node).collect(), noise)))?;
-        world.run_for(SECOND)?;
-        let cut = NetworkFault::Split(vec![vec![representative], vec![apart]]);
-        assert_keeps_quorum(world, apart, [Action::Network(cut)])
+        let (representative, [apart, hub]) = roles(world);
+        let loss = |lost| Action::Network(NetworkFault::Noise(vec![hub], Noise { lost, ..Noise::default() }));
+        world.apply(Action::Network(NetworkFault::Split(vec![vec![representative], vec![apart]])))?;
+        world.run_for(SECOND * 45 / 100)?;
+        world.apply(loss(1000))?;
+        world.run_for(SECOND * 15 / 100)?;
+        world.apply(loss(0))?;
+        world.run_for(SECOND * 6 / 10)?;
+        let (ring, members) = quorate_ring(world, apart.get() as usize);
+        assert_eq!((ring.representative, members.len()), (hub, 3));
+        Ok(())
     });
 }
 
