@@ -216,13 +216,15 @@ fn slow_paths_do_not_make_a_sound_representative_pass_for_lossy() {
 
 #[test]
 fn a_lossy_representative_gives_way_though_no_member_doubts_it() {
-    running(5, |world, _| {
-        let (lossy, [apart, other]) = roles(world);
-        world.apply(Action::Network(NetworkFault::Noise(vec![lossy], Noise { lost: 200, ..Noise::default() })))?;
-        world.run_for(SECOND)?;
-        let cuts = [[vec![apart], vec![other, node(4), node(5)]], [vec![lossy], vec![node(5)]]];
-        assert_keeps_quorum(world, node(5), cuts.map(|sides| Action::Network(NetworkFault::Split(sides.into()))))
-    });
+    for wire in [Wire::default(), Wire { latency: Duration::from_millis(30), ..Wire::default() }] {
+        case(File::new(5), wire, 5, |world, _| {
+            let (lossy, [apart, other]) = roles(world);
+            world.apply(Action::Network(NetworkFault::Noise(vec![lossy], Noise { lost: 200, ..Noise::default() })))?;
+            world.run_for(SECOND)?;
+            let cuts = [[vec![apart], vec![other, node(4), node(5)]], [vec![lossy], vec![node(5)]]];
+            assert_keeps_quorum(world, node(5), cuts.map(|sides| Action::Network(NetworkFault::Split(sides.into()))))
+        });
+    }
 }
 
 #[test]
@@ -238,6 +240,24 @@ fn lost_packets_do_not_keep_a_member_that_reaches_all_from_taking_over() {
         world.run_for(SECOND * 6 / 10)?;
         let (ring, members) = quorate_ring(world, apart.get() as usize);
         assert_eq!((ring.representative, members.len()), (hub, 3));
+        Ok(())
+    });
+}
+
+#[test]
+fn loss_on_every_path_does_not_let_a_candidate_with_fewer_votes_win() {
+    running(5, |world, _| {
+        let (representative, [apart, other]) = roles(world);
+        let noise = Noise { lost: 100, ..Noise::default() };
+        world.apply(Action::Network(NetworkFault::Noise((1..=5).map(node).collect(), noise)))?;
+        world.run_for(SECOND)?;
+        world.watched = Some(Vec::new());
+        for sides in [[vec![representative], vec![apart]], [vec![node(4)], vec![other, node(5)]]] {
+            world.apply(Action::Network(NetworkFault::Split(sides.into())))?;
+        }
+        world.run_for(6 * SECOND)?;
+        let mut quorate = world.watched.iter().flatten().filter(|(at, page)| page.until > *at);
+        assert!(quorate.all(|(_, page)| page.status.ring.members.len() >= 4));
         Ok(())
     });
 }

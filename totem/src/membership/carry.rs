@@ -211,7 +211,7 @@ impl<P: Policy> Totem<P> {
             return;
         }
         round.returned.insert(position);
-        self.peers.entry(origin.node).and_modify(|peer| peer.returned_token(now - round.sent_at, timeout));
+        self.peers.entry(origin.node).and_modify(|peer| peer.returned_token(now, now - round.sent_at, timeout));
         round.awaited = round.awaited.saturating_sub(usize::from(awaited));
         if awaited && round.awaited == 0 {
             carrier.next_round_at = if round.hurried { now } else { carrier.next_round_at };

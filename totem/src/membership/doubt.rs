@@ -39,14 +39,11 @@ impl<P: Policy> Totem<P> {
         }
     }
 
-    /// One lossy member doubts every proposer, and all doubt one whose outage is just over. But if packets to most of
-    /// those invited still get lost, the lossy one is this node.
-    pub(super) fn question_own_word(&mut self, now: BootTime) {
-        let (Some(attempt), timeout) = (&self.attempt, self.timeout()) else { return };
-        let is_lossy = |id: &NodeId| self.peers.get(id).is_some_and(|peer| peer.has_lost_within(now, timeout / 4));
-        if attempt.ids().filter(is_lossy).count() * 2 >= attempt.ids().count() {
-            self.candidacy.doubted_until = now + timeout * 3;
-        }
+    /// Whether packets to most of those invited still get lost, so that the lossy one is this node.
+    pub(super) fn is_lossy_proposer(&self, now: BootTime) -> bool {
+        let span = self.timeout() / 4;
+        let is_lossy = |id: &NodeId| self.peers.get(id).is_some_and(|peer| peer.has_lost_within(now, span));
+        self.attempt.as_ref().is_some_and(|it| it.ids().filter(is_lossy).count() * 2 >= it.ids().count())
     }
 
     /// Whether this node would drop a member that its carrier hears, and has a quorum only by paths that lose packets.

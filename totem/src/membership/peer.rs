@@ -99,7 +99,11 @@ impl<C> Peer<C> {
         awaited
     }
 
-    pub fn returned_token(&mut self, took: Duration, timeout: Duration) {
+    pub fn returned_token(&mut self, now: BootTime, took: Duration, timeout: Duration) {
+        // So late, it is the answer to a resend.
+        if self.quickest_return.is_some_and(|least| took > least + timeout / 40) {
+            self.lost_at = Some(now);
+        }
         // It creeps up, so as to follow a path that has become slower.
         self.quickest_return = Some(self.quickest_return.map_or(took, |least| took.min(least + timeout / 500)));
     }

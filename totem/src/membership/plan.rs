@@ -21,6 +21,8 @@ pub struct Candidacy {
     better_since: Option<BootTime>,
     /// Until then any other candidate that passes goes before this node.
     pub doubted_until: BootTime,
+    /// Until then any other candidate with as many votes does.
+    pub unsteady_until: BootTime,
 }
 
 impl Candidacy {
@@ -31,6 +33,7 @@ impl Candidacy {
             joiners: None,
             better_since: None,
             doubted_until: BootTime(0),
+            unsteady_until: BootTime(0),
         }
     }
 
@@ -39,6 +42,7 @@ impl Candidacy {
             passes: false,
             credible: false,
             votes: 0,
+            steady: false,
             members: 0,
             keeps_leader: false,
             incumbent: 0,
@@ -58,7 +62,7 @@ impl Candidacy {
     }
 
     pub fn begin_ring(&mut self) {
-        (self.better_since, self.doubted_until) = (None, BootTime(0));
+        (self.better_since, self.doubted_until, self.unsteady_until) = (None, BootTime(0), BootTime(0));
     }
 
     pub fn excuse(&mut self, now: BootTime, span: Duration) {
@@ -131,8 +135,10 @@ impl<P: Policy> Totem<P> {
         let votes = theirs.fold(P::weight(&policy.card(now)), |sum, it| sum.saturating_add(P::weight(&it.card)));
         let incumbent = if self.ring.id.representative == self.me.id { self.ring.members.len() as u16 - 1 } else { 0 };
         let (passes, keeps_leader, candidate) = (assessment.passes, assessment.keeps_leader, Reverse(self.me.id));
-        let credible = passes && now >= self.candidacy.doubted_until && !self.is_lossy_challenger(now, &ids, policy);
-        let score = Score { passes, credible, votes, members: ids.len() as u16, keeps_leader, incumbent, candidate };
+        let credible = passes && now >= self.candidacy.doubted_until;
+        let steady = now >= self.candidacy.unsteady_until && !self.is_lossy_challenger(now, &ids, policy);
+        let members = ids.len() as u16;
+        let score = Score { passes, credible, votes, steady, members, keeps_leader, incumbent, candidate };
         Side { ids, assessment, score }
     }
 

@@ -167,8 +167,9 @@ impl<P: Policy> Totem<P> {
     fn send_phase(&mut self, now: BootTime) {
         let (timeout, anchored) = (self.timeout(), self.is_anchored(now));
         // A member whose own tokens came through sees no reason for doubt, but the representative sees every path.
-        if self.ring.id.representative == self.me.id && self.attempt.as_ref().is_some_and(Attempt::drops_unheard) {
-            self.question_own_word(now);
+        let drops = self.attempt.as_ref().is_some_and(Attempt::drops_unheard);
+        if drops && self.ring.id.representative == self.me.id && self.is_lossy_proposer(now) {
+            self.candidacy.unsteady_until = now + timeout * 3;
         }
         let Some(attempt) = &mut self.attempt else { return };
         (attempt.sent_at, attempt.resend_at) = (now, now + timeout / 20);
@@ -250,8 +251,9 @@ impl<P: Policy> Totem<P> {
         if overtaken || (lost && before != Some(stance)) {
             attempt.resend_at = attempt.resend_at.min(now + timeout / 500);
         }
-        if stance == Stance::Doubting {
-            self.question_own_word(now);
+        // The doubt alone proves nothing: one lossy member doubts every proposer, and all doubt one after its outage.
+        if stance == Stance::Doubting && self.is_lossy_proposer(now) {
+            self.candidacy.doubted_until = now + timeout * 3;
         }
         self.note_standing(now, from, standing);
         if lost && committing {

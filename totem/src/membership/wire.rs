@@ -12,9 +12,11 @@ use crate::{Cut, Departure, Incarnation, Member, NodeId, Policy, RingId, RingSeq
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Score {
     pub passes: bool,
-    /// It passes, and lost packets cast no doubt on its word on who is silent.
+    /// It passes, and its members have not lately doubted its word on who is silent.
     pub credible: bool,
     pub votes: u32,
+    /// By its own count it loses no packets that matter. One loss can change that, so it only breaks ties.
+    pub steady: bool,
     pub members: u16,
     pub keeps_leader: bool,
     /// How many others the candidate represents already.
