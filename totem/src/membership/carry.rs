@@ -89,6 +89,11 @@ impl<P: Policy> Totem<P> {
         self.reconsider_now(now, policy);
 
         let (everyone, timeout) = (0..self.ring.members.len(), self.timeout());
+        if let Some(round) = &previous {
+            for (_, id) in self.ring.ids().enumerate().filter(|(position, _)| !round.returned.contains(*position)) {
+                self.peers.entry(id).and_modify(|peer| peer.owes_token(now, round.sent_at, timeout));
+            }
+        }
         let renewed = |position: usize| {
             previous.as_ref().is_some_and(|round| round.promised.contains(position))
                 && self.promises.may_give(position, self.ring.id.seq)

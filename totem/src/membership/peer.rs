@@ -110,7 +110,7 @@ impl<C> Peer<C> {
 
     /// On a slow path every token is sent again, though none is lost.
     pub fn owes_token(&mut self, now: BootTime, since: BootTime, timeout: Duration) {
-        if now > since + self.quickest_return.unwrap_or_default() + timeout / 60 {
+        if now > since + self.quickest_return.unwrap_or_default() + timeout / 120 {
             self.lost_at = Some(now);
         }
     }
