@@ -35,6 +35,12 @@ fn a_lossy_representative_drops_no_sound_member_along_with_a_dead_one() {
     sweep("a lossy representative", 150, |seed, detail| scenario::play(script, seed, detail));
 }
 
+/// In both, a representative wakes from a stall with an invitation still unsent, which says that it has quorum.
+#[test]
+fn an_invitation_from_before_a_stall_takes_nobody_from_the_ring_that_formed_meanwhile() {
+    sweep("a stale invitation", 2, |nth, detail| random::play([77_111, 141_108][nth as usize], detail));
+}
+
 #[test]
 fn a_lossy_node_does_not_win_a_tie_against_a_sound_one_that_it_is_cut_off_from() {
     let script = "nodes 5\nstart 1-5\nexpect 1-5 quorate members=1-5\nsleep 3\nmark\nlose 50% 1\ncut 5 1\nsleep 10\n\

@@ -20,6 +20,8 @@ pub struct Invitation {
     /// This node goes on promising them, as it reaches one that the proposer may have missed by its own fault.
     in_doubt: bool,
     was_ready: bool,
+    /// This node has backed the proposer since a time when it had no quorum itself.
+    backed_freely: bool,
     valid_for: Duration,
     lapses_at: BootTime,
     /// Set by the commit message: the leader that it names.
@@ -106,6 +108,7 @@ impl<P: Policy> Totem<P> {
         };
         let left_out: Vec<usize> = (0..self.ring.members.len()).filter(|&at| !stays(&self.ring.members[at])).collect();
         self.promises.withhold(&left_out);
+        let backed_freely = !self.is_anchored(now) || self.backs_freely(from);
         self.invitation = Some(Invitation {
             proposer: from,
             attempt,
@@ -116,6 +119,7 @@ impl<P: Policy> Totem<P> {
             left_out,
             in_doubt: false,
             was_ready: false,
+            backed_freely,
             valid_for,
             lapses_at: now + valid_for,
             commit: None,
@@ -124,14 +128,17 @@ impl<P: Policy> Totem<P> {
         });
     }
 
-    /// No outsider takes a node out of a ring in which it has quorum, unless the node backs it already. The outsider
-    /// checks that too, but by what it last heard, which may be from before a stall.
+    /// No outsider takes a node out of a ring in which it has quorum, unless the node backed it before that. The
+    /// outsider checks that too, but by what it last heard, which may be from before a stall.
     fn is_closed_to(&self, now: BootTime, proposer: NodeId) -> bool {
-        let backs_it = self.invitation.as_ref().is_some_and(|held| held.proposer == proposer);
         self.is_anchored(now)
-            && !backs_it
+            && !self.backs_freely(proposer)
             && !self.is_committed_beyond_ring()
             && self.member_position(proposer).is_none()
+    }
+
+    fn backs_freely(&self, proposer: NodeId) -> bool {
+        self.invitation.as_ref().is_some_and(|held| held.proposer == proposer && held.backed_freely)
     }
 
     fn read_roster(&self, roster: Roster, left: &[(NodeId, Departure)]) -> Option<Vec<Member>> {
