@@ -35,6 +35,13 @@ fn a_lossy_representative_drops_no_sound_member_along_with_a_dead_one() {
     sweep("a lossy representative", 150, |seed, detail| scenario::play(script, seed, detail));
 }
 
+#[test]
+fn loss_on_every_path_does_not_let_a_candidate_with_fewer_votes_win() {
+    let script = "nodes 5\nstart 1-5\nexpect 1-5 quorate members=1-5\nsleep 2\nmark\nlose 10% 1-5\nsleep 1\ncut 1 2\n\
+        cut 4 3,5\nsleep 8\nnever-inquorate 3,5";
+    sweep("loss on every path", 60, |seed, detail| scenario::play(script, seed, detail));
+}
+
 /// In both, a representative wakes from a stall with an invitation still unsent, which says that it has quorum.
 #[test]
 fn an_invitation_from_before_a_stall_takes_nobody_from_the_ring_that_formed_meanwhile() {

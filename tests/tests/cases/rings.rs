@@ -245,24 +245,6 @@ fn lost_packets_do_not_keep_a_member_that_reaches_all_from_taking_over() {
 }
 
 #[test]
-fn loss_on_every_path_does_not_let_a_candidate_with_fewer_votes_win() {
-    running(5, |world, _| {
-        let (representative, [apart, other]) = roles(world);
-        let noise = Noise { lost: 100, ..Noise::default() };
-        world.apply(Action::Network(NetworkFault::Noise((1..=5).map(node).collect(), noise)))?;
-        world.run_for(SECOND)?;
-        world.watched = Some(Vec::new());
-        for sides in [[vec![representative], vec![apart]], [vec![node(4)], vec![other, node(5)]]] {
-            world.apply(Action::Network(NetworkFault::Split(sides.into())))?;
-        }
-        world.run_for(6 * SECOND)?;
-        let mut quorate = world.watched.iter().flatten().filter(|(at, page)| page.until > *at);
-        assert!(quorate.all(|(_, page)| page.status.ring.members.len() >= 4));
-        Ok(())
-    });
-}
-
-#[test]
 fn a_joiner_that_awaits_its_first_lease_says_that_the_ring_is_forming() {
     case(File::new(3), Wire { latency: Duration::from_millis(2), ..Wire::default() }, 2, |world, _| {
         world.apply(Action::Start(node(3)))?;
