@@ -42,6 +42,9 @@ struct Args {
     /// Use multicast under --scale
     #[arg(long)]
     multicast: bool,
+    /// Print a hash of each seed's timeline, to show that a change keeps the behaviour
+    #[arg(long)]
+    hashes: bool,
     /// Print a timeline with obstacles, events and disk writes; twice, with packets
     #[arg(short, action = clap::ArgAction::Count)]
     verbose: u8,
@@ -67,6 +70,10 @@ impl Args {
             time_limit: self.seconds.map(Duration::from_secs),
             until: self.until.clone(),
         };
+        if self.hashes {
+            sweep.hashes(&play).iter().for_each(|(seed, hash)| println!("{flags}{seed} {hash:016x}"));
+            return true;
+        }
         let began = Instant::now();
         let summary = sweep.run(|seed| play(seed, Detail::Nothing));
         let Some(seed) = summary.first_failed_seed() else {

@@ -61,6 +61,18 @@ impl Sweep {
         println!("{what}: {summary}");
     }
 
+    /// For each seed, a hash of its timeline and of how many packets it took.
+    pub fn hashes(&self, play: impl Fn(u64, Detail) -> Outcome + Sync) -> BTreeMap<u64, u64> {
+        let hashes = Mutex::new(BTreeMap::new());
+        self.run(|seed| {
+            let outcome = play(seed, Detail::Story);
+            let hash = totem::fingerprint(format!("{}{}", outcome.timeline, outcome.counts.packets).as_bytes());
+            hashes.lock().expect("no panic under the lock").insert(seed, hash);
+            outcome
+        });
+        hashes.into_inner().expect("no panic under the lock")
+    }
+
     pub fn run(&self, play: impl Fn(u64) -> Outcome + Sync) -> Summary {
         let (began, next, summary) = (Instant::now(), AtomicU64::new(self.seeds.start), Mutex::new(Summary::default()));
         let work = || {
