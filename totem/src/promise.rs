@@ -59,7 +59,7 @@ pub struct Held {
 
 impl Held {
     /// `asked` is a time on this node's clock that was surely before the giver promised.
-    pub(crate) fn dated(asked: BootTime, terms: Terms) -> Self {
+    fn dated(asked: BootTime, terms: Terms) -> Self {
         Self { until: asked + less_drift(terms.timeout()), stop_by: asked + less_drift(terms.binds_for()) }
     }
 }
@@ -68,6 +68,8 @@ impl Held {
 struct Pair {
     given_until: BootTime,
     held: Held,
+    /// No promise counts that was asked for until then.
+    void_until: Option<BootTime>,
     /// The first ring since which this node has committed to none without that member; `None` once it has.
     together_since: Option<RingSeq>,
     /// This node has accepted an invitation that leaves the member out. That can still be undone.
@@ -80,6 +82,8 @@ struct Pair {
 #[derive(Debug, Default)]
 pub struct Promises {
     pairs: Vec<Pair>,
+    /// As in a pair, for members that are yet to join.
+    void_until: Option<BootTime>,
     /// Counts changes of what is held, so that the lease is recomputed only then.
     pub revision: u64,
 }
@@ -90,6 +94,7 @@ impl Promises {
         let fresh = Pair {
             given_until: BootTime(0),
             held: Held::default(),
+            void_until: self.void_until,
             together_since: None,
             withheld: false,
             released: false,
@@ -120,9 +125,9 @@ impl Promises {
         if pair.released { BootTime(0) } else { pair.given_until }
     }
 
-    pub fn hold(&mut self, position: usize, held: Held) {
-        let pair = &mut self.pairs[position];
-        if pair.together_since.is_some() && held.until > pair.held.until {
+    pub fn hold(&mut self, position: usize, asked: BootTime, terms: Terms) {
+        let (pair, held) = (&mut self.pairs[position], Held::dated(asked, terms));
+        if pair.together_since.is_some() && Some(asked) > pair.void_until && held.until > pair.held.until {
             pair.held = held;
             self.revision += 1;
         }
@@ -131,6 +136,18 @@ impl Promises {
     pub fn forget_held(&mut self) {
         self.pairs.iter_mut().for_each(|pair| pair.held = Held::default());
         self.revision += 1;
+    }
+
+    /// Forgets that member's promise, and any that is still on its way.
+    pub fn void(&mut self, now: BootTime, position: usize) {
+        let pair = &mut self.pairs[position];
+        (pair.held, pair.void_until) = (Held::default(), Some(now));
+        self.revision += 1;
+    }
+
+    pub fn void_all(&mut self, now: BootTime) {
+        self.void_until = Some(now);
+        (0..self.pairs.len()).for_each(|position| self.void(now, position));
     }
 
     #[inline]

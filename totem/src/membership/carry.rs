@@ -5,7 +5,7 @@ use super::probe::CROWD;
 use super::wire::{Message, Return, Token};
 use crate::bitmap::Bitmap;
 use crate::transport::{Origin, Route};
-use crate::{BootTime, Cut, Held, NodeId, Policy, Terms};
+use crate::{BootTime, Cut, NodeId, Policy, Terms};
 
 /// A lease takes three tokens, so a new carrier sends two more without a pause.
 const HURRIED_ROUNDS: u8 = 2;
@@ -209,7 +209,7 @@ impl<P: Policy> Totem<P> {
             round.promised.insert(position);
             carrier.offers[position] = Some(terms);
             if self.ring_passes {
-                self.promises.hold(position, Held::dated(round.sent_at, terms.shortest(self.offer)));
+                self.promises.hold(position, round.sent_at, terms.shortest(self.offer));
             }
         }
         if round.returned.contains(position) {

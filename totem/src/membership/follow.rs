@@ -8,7 +8,7 @@ use super::wire::{Message, Return, Score, Token};
 use super::{Carrier, Totem};
 use crate::bitmap::Bitmap;
 use crate::transport::{Origin, Route};
-use crate::{BootTime, Cut, Held, Member, NodeId, Policy, Ring};
+use crate::{BootTime, Cut, Member, NodeId, Policy, Ring};
 
 /// The tokens of one carrier.
 struct Feed {
@@ -124,6 +124,7 @@ impl<P: Policy> Totem<P> {
         let carrier = self.member_position(origin.node).filter(|_| token.ring == self.ring.id);
         let (ring, round) = (token.ring, token.round);
         let mut promise = None;
+        self.notice_later_ring(now, origin.node, ring, false);
         match carrier {
             Some(_) if token.multicast => self.probing.heard_multicast(now),
             None if token.multicast && !self.answers_calls_to_all(now) => return,
@@ -195,9 +196,9 @@ impl<P: Policy> Totem<P> {
         if fresh {
             // All that this token lists returned the previous one, and so promised all that it listed.
             if let Some(asked) = feed.listed_for.filter(|_| !restarted && self.ring_passes) {
-                let held = Held::dated(asked, token.terms.shortest(self.offer));
+                let terms = token.terms.shortest(self.offer);
                 for position in (0..self.ring.members.len()).filter(|&position| token.listed.contains(position)) {
-                    self.promises.hold(position, held);
+                    self.promises.hold(position, asked, terms);
                 }
             }
             if !unknown && (restarted || !heard) {

@@ -376,6 +376,11 @@ impl<P: Policy> Totem<P> {
         (0..self.ring.members.len()).for_each(|position| self.promises.give(position, until));
     }
 
+    /// Forgets every promise held, and counts none later that was asked for until now. For when the clock stood still.
+    pub fn drop_held_promises(&mut self, now: BootTime) {
+        self.promises.void_all(now);
+    }
+
     /// The policy's judgement may have changed.
     pub fn reconsider(&mut self, now: BootTime) {
         self.candidacy.plan_by(now);
@@ -475,7 +480,18 @@ impl<P: Policy> Totem<P> {
         }
     }
 
+    /// A ring above all that this node committed to leaves it out, so that member has waited out its promise; and if
+    /// the ring is quorate, so have enough others. This changes something only if this node's clock stood still.
+    fn notice_later_ring(&mut self, now: BootTime, id: NodeId, its_ring: RingId, quorate: bool) {
+        if its_ring.seq > self.sequences.committed
+            && let Some(position) = self.member_position(id)
+        {
+            if quorate { self.promises.void_all(now) } else { self.promises.void(now, position) }
+        }
+    }
+
     fn note_standing(&mut self, now: BootTime, id: NodeId, standing: Standing<P::Card>) {
+        self.notice_later_ring(now, id, standing.ring, standing.anchored);
         let Some(peer) = self.peers.get_mut(&id) else { return };
         let before = peer.standing.as_ref();
         if before.is_some_and(|before| (standing.committed, standing.ring.seq) < (before.committed, before.ring.seq)) {

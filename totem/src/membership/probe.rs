@@ -7,7 +7,7 @@ use std::time::Duration;
 use super::Totem;
 use super::wire::{Message, Ping, Pong, Score};
 use crate::transport::{Origin, Route};
-use crate::{BootTime, Held, NodeId, Policy};
+use crate::{BootTime, NodeId, Policy};
 
 /// However long the timeout, a healed partition is noticed within this time.
 const LONGEST_PROBE_GAP: Duration = Duration::from_millis(250);
@@ -419,7 +419,7 @@ impl<P: Policy> Totem<P> {
         }
         let position = self.member_position(id);
         if let (Some(position), Some(terms)) = (position, pong.promise) {
-            self.promises.hold(position, Held::dated(sent, terms.shortest(self.offer)));
+            self.promises.hold(position, sent, terms.shortest(self.offer));
         }
         let Reverse(its_candidate) = pong.standing.score.candidate;
         self.note_rival(now, pong.standing.score);
