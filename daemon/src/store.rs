@@ -106,7 +106,7 @@ impl Store {
             let _ = file.sync_data();
         }
         let _ = self.folder.sync_all();
-        Stored::from_entries(contents.entries).map_err(|cause| Error::Damaged { dir, cause: cause.to_string() })
+        Stored::from_journal(&contents).map_err(|cause| Error::Damaged { dir, cause: cause.to_string() })
     }
 
     /// Copies the state file, sound or not; `None` if there is none.

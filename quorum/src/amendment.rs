@@ -3,24 +3,31 @@
 
 use std::sync::Arc;
 
-use serde::{Deserialize, Serialize};
+use minicbor::{Decode, Encode};
 use totem::NodeId;
 
 use crate::roll::Roll;
 use crate::rules::{Rules, RulesData};
 
 /// Each `base` is the fingerprint of the rules that are amended.
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Encode, Decode)]
 pub enum Amendment {
-    Whole(Rules),
+    #[n(0)]
+    Whole(#[n(0)] Rules),
+    #[n(1)]
     Unchanged {
+        #[n(0)]
         base: u64,
     },
+    #[n(2)]
     Changed {
+        #[n(0)]
         base: u64,
         /// Its rolls list only the voters that the base's roll lacks, or has otherwise.
+        #[n(1)]
         differences: Box<RulesData>,
         /// For each of its rolls, the voters of the base's roll that it lacks.
+        #[n(2)]
         dropped: Vec<Vec<NodeId>>,
     },
 }
@@ -97,6 +104,6 @@ mod tests {
     fn one_more_voter_among_a_thousand_takes_a_few_bytes() {
         let base = Rules::seed(roll((1..1000).map(|id| (id, 1))));
         let joint = base.edited(|rules| rules.next = Some(roll((1..=1000).map(|id| (id, 1)))));
-        assert!(postcard::to_stdvec(&Amendment::new(Some(&base), &joint)).unwrap().len() < 100);
+        assert!(totem::codec::encode(&Amendment::new(Some(&base), &joint)).len() < 100);
     }
 }

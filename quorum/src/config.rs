@@ -5,8 +5,8 @@ use std::fmt;
 use std::net::{IpAddr, SocketAddr};
 use std::time::Duration;
 
-use serde::{Deserialize, Serialize};
-use totem::{Key, NodeId};
+use minicbor::{Decode, Encode};
+use totem::{Key, NodeId, codec};
 
 pub const MIN_TOKEN_TIMEOUT: Duration = Duration::from_millis(50);
 pub const MAX_TOKEN_TIMEOUT: Duration = Duration::from_secs(300);
@@ -34,27 +34,38 @@ pub struct Config {
 }
 
 /// The part of the file that seeds the record, and that a reload may change.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Encode, Decode)]
 pub struct Settings {
+    #[n(0)]
     pub options: Options,
     /// Whether the file has a node list. Without one, `nodes` holds this host alone.
+    #[n(1)]
     pub listed: bool,
+    #[n(2)]
     pub nodes: BTreeMap<NodeId, NodeSpec>,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Encode, Decode)]
 pub struct Options {
+    #[n(0)]
     pub token_timeout: Duration,
+    #[n(1)]
     pub stop_grace: Duration,
     /// As written. Below the listed votes it is only the floor of `allow_downscale`.
+    #[n(2)]
     pub expected_votes: Option<u32>,
     /// Set when `auto_tie_breaker` is on. It overrides `two_node`, as in votequorum.
+    #[cbor(n(3), with = "codec::strict")]
     pub tie_breaker: Option<TieBreaker>,
     /// The window, when `last_man_standing` is on.
+    #[n(4)]
     pub last_man_standing: Option<Duration>,
     /// As written; unset, it follows `two_node`.
+    #[n(5)]
     pub wait_for_all: Option<bool>,
+    #[n(6)]
     pub two_node: bool,
+    #[n(7)]
     pub allow_downscale: bool,
 }
 
@@ -73,21 +84,29 @@ impl Default for Options {
     }
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Encode, Decode)]
 pub enum TieBreaker {
+    #[n(0)]
     Lowest,
+    #[n(1)]
     Highest,
-    List(Vec<NodeId>),
+    #[n(2)]
+    List(#[n(0)] Vec<NodeId>),
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Encode, Decode)]
 pub struct NodeSpec {
+    #[n(0)]
     pub name: Option<String>,
     /// One for each link.
+    #[n(1)]
     pub addresses: Vec<Address>,
+    #[n(2)]
     pub votes: u32,
+    #[n(3)]
     pub witness: bool,
     /// At an election the highest wins, then the lowest id.
+    #[n(4)]
     pub priority: u32,
 }
 
@@ -97,16 +116,20 @@ impl Default for NodeSpec {
     }
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Encode, Decode)]
 pub struct Address {
+    #[n(0)]
     pub host: Host,
+    #[n(1)]
     pub port: Option<u16>,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Encode, Decode)]
 pub enum Host {
-    Ip(IpAddr),
-    Name(String),
+    #[n(0)]
+    Ip(#[n(0)] IpAddr),
+    #[n(1)]
+    Name(#[n(0)] String),
 }
 
 impl fmt::Display for Address {

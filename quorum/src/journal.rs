@@ -10,8 +10,10 @@
 //! cut short, and that nobody was told of. The header lies within one sector, which a disk writes whole or not at
 //! all. Later formats keep the header as it is.
 
+use crate::format1;
+
 const MAGIC: &[u8; 8] = b"quorumd\n";
-const FORMAT: u32 = 1;
+const FORMAT: u32 = 2;
 const HEADER_SIZE: usize = 24;
 const FRAME_OVERHEAD: usize = 8;
 
@@ -21,7 +23,7 @@ pub enum Damage {
     Empty,
     #[error("it does not begin as a quorumd state file does")]
     Header,
-    #[error("it has format {0}, and this quorumd reads format {FORMAT}")]
+    #[error("it has format {0}, and this quorumd reads formats up to {FORMAT}")]
     OtherFormat(u32),
     #[error("it has {have} bytes, of {had} that were written")]
     Truncated { have: u64, had: u64 },
@@ -31,6 +33,7 @@ pub enum Damage {
 
 #[derive(Debug, PartialEq, Eq)]
 pub struct Contents<'a> {
+    pub format: u32,
     pub entries: Vec<&'a [u8]>,
     /// Whether the last entries lie above the mark, so that their writer may not have synced them.
     pub unmarked: bool,
@@ -74,7 +77,7 @@ pub fn read(file: &[u8]) -> Result<Contents<'_>, Damage> {
         return Err(Damage::Empty);
     }
     let (format, mark) = read_header(file).ok_or(Damage::Header)?;
-    if format != FORMAT {
+    if !(format1::FORMAT..=FORMAT).contains(&format) {
         return Err(Damage::OtherFormat(format));
     }
     if mark > file.len() as u64 {
@@ -89,7 +92,7 @@ pub fn read(file: &[u8]) -> Result<Contents<'_>, Damage> {
     if end < mark || entries.is_empty() {
         return Err(Damage::Entry(end));
     }
-    Ok(Contents { entries, unmarked: end > mark })
+    Ok(Contents { format, entries, unmarked: end > mark })
 }
 
 fn header(format: u32, mark: u64) -> [u8; HEADER_SIZE] {
@@ -146,7 +149,7 @@ mod tests {
         let (_, mut file) = marked_file();
         for zeros in [0, 1, 8, 4096] {
             file.extend(vec![0; zeros]);
-            assert_eq!(read(&file), Ok(Contents { entries: ENTRIES.to_vec(), unmarked: false }));
+            assert_eq!(read(&file), Ok(Contents { format: FORMAT, entries: ENTRIES.to_vec(), unmarked: false }));
         }
     }
 

@@ -1,30 +1,40 @@
 //! The cluster key through a rotation. Nodes at neighbouring stages always understand each other, and a stage ends
 //! only when every member has it on disk.
 
-use serde::{Deserialize, Serialize};
+use minicbor::{Decode, Encode};
 use totem::{Key, KeyId};
 
 const RETIRED_KEPT: usize = 1024;
 
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Encode, Decode)]
 enum Stage {
     /// Never rotated: each host uses its key file.
     #[default]
+    #[n(0)]
     FromFiles,
+    #[n(1)]
     Offered {
+        #[n(0)]
         old: Key,
+        #[n(1)]
         new: Key,
     },
+    #[n(2)]
     Switched {
+        #[n(0)]
         old: Key,
+        #[n(1)]
         new: Key,
     },
-    Settled(Key),
+    #[n(3)]
+    Settled(#[n(0)] Key),
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Encode, Decode)]
 pub struct Keys {
+    #[n(0)]
     stage: Stage,
+    #[n(1)]
     retired: Vec<KeyId>,
 }
 

@@ -8,6 +8,7 @@ mod config;
 mod describe;
 mod edit;
 mod electorate;
+mod format1;
 pub mod journal;
 mod judge;
 mod keys;

@@ -1,7 +1,7 @@
 //! What nodes say to each other about the record. Each message may be lost, repeated or late.
 
-use serde::{Deserialize, Serialize};
-use totem::{Key, NodeId, RingId};
+use minicbor::{Decode, Encode};
+use totem::{Key, NodeId, RingId, codec};
 
 use crate::amendment::Amendment;
 use crate::record::Stamp;
@@ -9,87 +9,148 @@ use crate::replica::CatchUp;
 use crate::rules::Rules;
 use crate::{AttrWrite, NodeSpec, Settings};
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Encode, Decode)]
 pub enum Message {
+    #[n(0)]
     AskRules,
-    Rules(Rules),
+    #[n(1)]
+    Rules(#[n(0)] Rules),
     /// From a quorate node: the receiver is no longer of this cluster.
+    #[n(2)]
     Removed {
+        #[n(0)]
         cluster: u64,
+        #[n(1)]
         stamp: Stamp,
     },
     /// For the daemon.
-    Note(Vec<u8>),
+    #[n(3)]
+    Note(#[cbor(n(0), with = "minicbor::bytes")] Vec<u8>),
     /// Counts only between members of that ring, while the receiver has committed to no later one.
-    InRing(RingId, RingMessage),
+    #[n(4)]
+    InRing(#[n(0)] RingId, #[n(1)] RingMessage),
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Encode, Decode)]
 pub enum RingMessage {
+    #[n(0)]
     Fetch {
+        #[n(0)]
         have: Stamp,
     },
-    Fetched(CatchUp),
+    #[n(1)]
+    Fetched(#[n(0)] CatchUp),
+    #[n(2)]
     Update {
+        #[n(0)]
         catch_up: CatchUp,
+        #[n(1)]
         committed: Option<Stamp>,
     },
-    Progress(Progress),
+    #[n(3)]
+    Progress(#[n(0)] Progress),
     /// `acknowledges` is the serial of a `Progress`.
+    #[n(4)]
     Committed {
+        #[n(0)]
         stamp: Option<Stamp>,
+        #[n(1)]
         acknowledges: Option<u64>,
     },
     /// Would the receiver's running promises pass the next roll of these rules?
+    #[n(5)]
     Check {
+        #[n(0)]
         number: u64,
+        #[n(1)]
         joint: Amendment,
     },
-    Submit(Batch),
+    #[n(6)]
+    Submit(#[n(0)] Batch),
     /// To a stopping member: it has nothing left to hand on.
+    #[n(7)]
     MayStop,
 }
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Encode, Decode)]
 pub struct Wishes {
+    #[n(0)]
     pub stopping: bool,
+    #[n(1)]
     pub leaving: bool,
 }
 
 /// A member's state, for its representative.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Encode, Decode)]
 pub struct Progress {
+    #[n(0)]
     pub serial: u64,
+    #[n(1)]
     pub applied: Stamp,
+    #[n(2)]
     pub on_disk: Stamp,
     /// The last check that it passed.
+    #[n(3)]
     pub checked: u64,
+    #[n(4)]
     pub wishes: Wishes,
     /// Its own description, while the record lacks it.
+    #[cbor(n(5), with = "codec::strict")]
     pub introduction: Option<NodeSpec>,
+    #[n(6)]
     pub wants_answer: bool,
 }
 
 /// Requests from one node's clients. A node has one batch under way at a time.
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Encode, Decode)]
 pub struct Batch {
+    #[n(0)]
     pub number: u64,
+    #[n(1)]
     pub work: Work,
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Encode, Decode)]
 pub enum Work {
     /// With none, it is a barrier.
-    Writes(Vec<AttrWrite>),
-    Edit(Edit),
-    RotateKey(Key),
+    #[n(0)]
+    Writes(#[n(0)] Vec<AttrWrite>),
+    #[n(1)]
+    Edit(#[n(0)] Edit),
+    #[n(2)]
+    RotateKey(#[n(0)] Key),
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Encode, Decode)]
 pub enum Edit {
-    Add { id: NodeId, spec: NodeSpec },
-    Remove { id: NodeId },
-    Votes { id: NodeId, votes: u32 },
-    ExpectedVotes(u32),
-    Reload { base: Box<Settings>, file: Box<Settings>, by_signal: bool },
+    #[n(0)]
+    Add {
+        #[n(0)]
+        id: NodeId,
+        #[n(1)]
+        spec: NodeSpec,
+    },
+    #[n(1)]
+    Remove {
+        #[n(0)]
+        id: NodeId,
+    },
+    #[n(2)]
+    Votes {
+        #[n(0)]
+        id: NodeId,
+        #[n(1)]
+        votes: u32,
+    },
+    #[n(3)]
+    ExpectedVotes(#[n(0)] u32),
+    #[n(4)]
+    Reload {
+        #[n(0)]
+        base: Box<Settings>,
+        #[n(1)]
+        file: Box<Settings>,
+        #[n(2)]
+        by_signal: bool,
+    },
 }

@@ -4,21 +4,25 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use bytes::Bytes;
-use serde::{Deserialize, Serialize};
-use totem::{Incarnation, NodeId, RingId, RingSeq};
+use minicbor::{Decode, Encode};
+use totem::{Incarnation, NodeId, RingId, RingSeq, codec};
 
 use crate::keys::Keys;
 use crate::rules::Rules;
 use crate::{ATTR_OVERHEAD, Attr, Refusal};
 
 /// Orders records: the fields compare in this order.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Encode, Decode)]
 pub struct Stamp {
     /// How often force was used.
+    #[n(0)]
     pub epoch: u32,
+    #[n(1)]
     pub ring: RingSeq,
+    #[n(2)]
     pub version: u64,
     /// Tells apart the two sides of a `two_node` split, whose rings may share a sequence.
+    #[n(3)]
     pub by: Option<NodeId>,
 }
 
@@ -32,31 +36,68 @@ impl Stamp {
     }
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Encode, Decode)]
 pub enum Outcome {
-    Written { revision: u64 },
-    Done(Vec<String>),
-    Refused(Refusal),
+    #[n(0)]
+    Written {
+        #[n(0)]
+        revision: u64,
+    },
+    #[n(1)]
+    Done(#[n(0)] Vec<String>),
+    #[n(2)]
+    Refused(#[n(0)] Refusal),
 }
 
 /// What became of a node's last batch of requests. It is in the record so that a batch takes effect once, however
 /// many rings it is submitted to.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Encode, Decode)]
 pub struct Receipt {
+    #[n(0)]
     pub incarnation: Incarnation,
+    #[n(1)]
     pub batch: u64,
+    #[n(2)]
     pub outcomes: Vec<Outcome>,
 }
 
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, Encode, Decode)]
 pub struct Step {
+    #[n(0)]
     pub base: Stamp,
+    #[n(1)]
     pub stamp: Stamp,
+    #[cbor(n(2), with = "codec::strict")]
     pub rules: Option<Rules>,
+    #[cbor(n(3), with = "codec::strict")]
     pub keys: Option<Keys>,
     /// Each takes the next revision. `None` deletes.
+    #[cbor(n(4), with = "writes")]
     pub writes: Vec<(String, Option<Bytes>)>,
+    #[n(5)]
     pub receipts: Vec<(NodeId, Receipt)>,
+}
+
+/// The encoding of `Step::writes`.
+mod writes {
+    use bytes::Bytes;
+    use minicbor::bytes::ByteSlice;
+    use minicbor::decode::Error;
+    use minicbor::encode::{ArrayIter, Write};
+    use minicbor::{Decoder, Encoder};
+    use totem::codec::Encoded;
+
+    type KeyAndValue = (String, Option<Bytes>);
+
+    pub fn encode<C, W: Write>(writes: &[KeyAndValue], encoder: &mut Encoder<W>, _: &mut C) -> Encoded<W> {
+        let writes = writes.iter().map(|(key, value)| (key, value.as_deref().map(<&ByteSlice>::from)));
+        encoder.encode(ArrayIter::new(writes))?.ok()
+    }
+
+    pub fn decode<C>(decoder: &mut Decoder<'_>, _: &mut C) -> Result<Vec<KeyAndValue>, Error> {
+        let writes = decoder.array_iter::<(String, Option<&ByteSlice>)>()?;
+        writes.map(|write| write.map(|(key, value)| (key, value.map(|value| Bytes::copy_from_slice(value))))).collect()
+    }
 }
 
 impl Step {
@@ -77,15 +118,22 @@ pub fn attr_size(key: &str, value_length: usize) -> usize {
     key.len() + value_length + ATTR_OVERHEAD
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Encode, Decode)]
 pub struct Record<R = Rules> {
+    #[n(0)]
     pub stamp: Stamp,
+    #[n(1)]
     pub rules: R,
+    #[n(2)]
     pub keys: Keys,
     /// Shared, so that a listing costs the protocol thread nothing.
+    #[cbor(n(3), with = "codec::shared")]
     pub attrs: Arc<BTreeMap<String, Attr>>,
+    #[n(4)]
     pub attr_bytes: usize,
+    #[n(5)]
     pub revision: u64,
+    #[n(6)]
     pub receipts: BTreeMap<NodeId, Receipt>,
 }
 

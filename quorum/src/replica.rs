@@ -3,7 +3,8 @@
 use std::collections::{BTreeSet, VecDeque};
 use std::sync::Arc;
 
-use serde::{Deserialize, Serialize};
+use minicbor::{Decode, Encode};
+use totem::codec;
 
 use crate::amendment::Amendment;
 use crate::record::{Record, Stamp, Step};
@@ -15,16 +16,20 @@ const LOG_BYTES: usize = 2 << 20;
 const LOG_STEPS: usize = 2048;
 
 /// What brings one copy level with another.
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Encode, Decode)]
 pub enum CatchUp {
-    Steps(Vec<SentStep>),
-    Whole(Box<Record<Amendment>>),
+    #[n(0)]
+    Steps(#[n(0)] Vec<SentStep>),
+    #[n(1)]
+    Whole(#[n(0)] Box<Record<Amendment>>),
 }
 
 /// A step, with any new rules taken out, and given as an amendment of those before it.
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Encode, Decode)]
 pub struct SentStep {
+    #[cbor(n(0), with = "codec::shared")]
     step: Arc<Step>,
+    #[cbor(n(1), with = "codec::strict")]
     rules: Option<Amendment>,
 }
 

@@ -4,8 +4,8 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use bytes::Bytes;
-use serde::{Deserialize, Serialize};
-use totem::{Key, NodeId};
+use minicbor::{Decode, Encode};
+use totem::{Key, NodeId, codec};
 
 use crate::{NodeSpec, Settings};
 
@@ -64,26 +64,35 @@ pub enum Request {
     RotateKey(Key),
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Encode, Decode)]
 pub struct AttrWrite {
+    #[n(0)]
     pub key: String,
     /// `None` deletes.
+    #[cbor(n(1), with = "codec::optional_bytes")]
     pub value: Option<Bytes>,
+    #[n(2)]
     pub only_if: Condition,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Encode, Decode)]
 pub enum Condition {
+    #[n(0)]
     Always,
+    #[n(1)]
     Absent,
-    Value(Bytes),
-    Revision(u64),
+    #[n(2)]
+    Value(#[cbor(n(0), with = "codec::bytes")] Bytes),
+    #[n(3)]
+    Revision(#[n(0)] u64),
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Encode, Decode)]
 pub struct Attr {
+    #[cbor(n(0), with = "codec::bytes")]
     pub value: Bytes,
     /// Of the write that set it. Revisions rise across all keys.
+    #[n(1)]
     pub revision: u64,
 }
 
@@ -98,28 +107,39 @@ pub enum Reply {
     Done(Vec<String>),
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, thiserror::Error)]
+#[derive(Clone, Debug, PartialEq, Eq, Encode, Decode, thiserror::Error)]
 #[error("{message}")]
 pub struct Refusal {
+    #[n(0)]
     pub kind: RefusalKind,
     /// The cause and what to do, for people.
+    #[n(1)]
     pub message: String,
 }
 
 /// Every kind but `Unknown` means that this request changed nothing.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Encode, Decode)]
+#[cbor(index_only)]
 pub enum RefusalKind {
+    #[n(0)]
     NoQuorum,
     /// Quorum or time ran out while it was under way: it may yet take effect.
+    #[n(1)]
     Unknown,
     /// A write's condition did not hold, or the record changed a key that a reload would change.
+    #[n(2)]
     Conflict,
     /// The same change is under way already.
+    #[n(3)]
     InProgress,
+    #[n(4)]
     WouldLoseQuorum,
+    #[n(5)]
     TooLarge,
     /// Too many requests wait; try again.
+    #[n(6)]
     Busy,
+    #[n(7)]
     Invalid,
 }
 

@@ -2,16 +2,18 @@
 
 use std::collections::BTreeMap;
 
-use serde::{Deserialize, Serialize};
+use minicbor::{Decode, Encode};
 use totem::{NodeId, Terms};
 
 use crate::tally::Bar;
 use crate::{NodeSpec, Options, Settings, TieBreaker};
 
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Encode, Decode)]
 pub struct Voter {
+    #[n(0)]
     pub spec: NodeSpec,
     /// Out of the count until it is back, with the record on its disk.
+    #[n(1)]
     pub suspended: bool,
 }
 
@@ -21,14 +23,19 @@ impl Voter {
     }
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Encode, Decode)]
 pub struct Roll {
+    #[n(0)]
     pub options: Options,
     /// Without a node list, any node that has the key may join and vote.
+    #[n(1)]
     pub listed: bool,
+    #[n(2)]
     pub voters: BTreeMap<NodeId, Voter>,
     /// Expected votes that no known voter fills.
+    #[n(3)]
     pub empty_seats: u32,
+    #[n(4)]
     pub tie_breaker: Option<NodeId>,
 }
 

@@ -3,32 +3,38 @@
 use std::ops::Deref;
 use std::sync::Arc;
 
-use serde::{Deserialize, Serialize};
-use totem::{MAX_NODES, NodeId, Ring};
+use minicbor::{Decode, Decoder, Encode, Encoder, decode, encode};
+use totem::{MAX_NODES, NodeId, Ring, codec};
 
 use crate::roll::Roll;
 use crate::tally::Tally;
 
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Encode, Decode)]
 pub struct RulesData {
     /// Drawn at the founding; 0 in a file's seed.
+    #[n(0)]
     pub cluster: u64,
     /// Set once founders with quorum have the record on disk.
+    #[n(1)]
     pub founded: bool,
+    #[n(2)]
     pub roll: Roll,
     /// During a change: the roll that will replace `roll`.
+    #[cbor(n(3), with = "codec::strict")]
     pub next: Option<Roll>,
     /// Removed nodes that may still be in a ring, and so hold a lease or be needed to finish their removal.
+    #[n(4)]
     pub departing: Vec<NodeId>,
     /// The most recently removed, so that they can be told.
+    #[n(5)]
     pub removed: Vec<NodeId>,
     /// A random mark for each use of force, oldest first.
+    #[n(6)]
     pub forced: Vec<u64>,
 }
 
 /// Shared, and named by a fingerprint so that peers can tell whether they hold the same.
-#[derive(Clone, Debug, Serialize, Deserialize)]
-#[serde(from = "Arc<RulesData>", into = "Arc<RulesData>")]
+#[derive(Clone, Debug)]
 pub struct Rules {
     data: Arc<RulesData>,
     pub fingerprint: u64,
@@ -36,13 +42,19 @@ pub struct Rules {
 
 impl From<Arc<RulesData>> for Rules {
     fn from(data: Arc<RulesData>) -> Self {
-        Self { fingerprint: totem::fingerprint(&postcard::to_stdvec(&data).unwrap_or_default()), data }
+        Self { fingerprint: totem::fingerprint(&codec::encode(&*data)), data }
     }
 }
 
-impl From<Rules> for Arc<RulesData> {
-    fn from(rules: Rules) -> Self {
-        rules.data
+impl<C> Encode<C> for Rules {
+    fn encode<W: encode::Write>(&self, encoder: &mut Encoder<W>, context: &mut C) -> codec::Encoded<W> {
+        self.data.encode(encoder, context)
+    }
+}
+
+impl<'b, C> Decode<'b, C> for Rules {
+    fn decode(decoder: &mut Decoder<'b>, context: &mut C) -> Result<Self, decode::Error> {
+        Ok(Arc::new(RulesData::decode(decoder, context)?).into())
     }
 }
 

@@ -97,6 +97,7 @@ impl Saver {
         let entry = if kind == WriteKind::Append {
             let (base, steps) = (base.filter(|_| self.base_changed), std::mem::take(&mut self.steps));
             let counted: usize = steps.iter().map(|step| step.weight()).sum();
+            let steps = steps.iter().map(|step| Cow::Borrowed(&**step)).collect();
             let entry = Entry::Changes { local, base, steps }.encode();
             self.room = self.room.saturating_sub(entry.len().saturating_sub(counted));
             entry

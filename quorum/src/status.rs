@@ -5,7 +5,7 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
-use serde::{Deserialize, Serialize};
+use minicbor::{Decode, Encode};
 use totem::{BootTime, Counters, Cut, Departure, KeyId, LinkReport, NodeId, Rejected, Rejection, Ring};
 
 use crate::{Answer, Attr, NodeSpec, Options, RequestId};
@@ -136,36 +136,53 @@ pub struct Seats {
 }
 
 /// Why a node has no quorum.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Encode, Decode)]
 pub enum Obstacle {
     /// By the newest record in the ring, which may be newer than this node's.
+    #[n(0)]
     TooFewVotes {
+        #[n(0)]
         have: u32,
+        #[n(1)]
         need: u32,
+        #[n(2)]
         expected: u32,
     },
     /// Exactly half of the votes are here, and the tie-breaker is not.
-    TieBreakerAbsent(NodeId),
+    #[n(1)]
+    TieBreakerAbsent(#[n(0)] NodeId),
     /// The votes suffice on one side of an unfinished change only.
+    #[n(2)]
     UnfinishedChange {
+        #[n(0)]
         have: u32,
+        #[n(1)]
         need: u32,
     },
+    #[n(3)]
     WaitForAll,
     /// The votes would suffice, but these nodes lost their state or never had any.
-    NoState(Vec<NodeId>),
+    #[n(4)]
+    NoState(#[n(0)] Vec<NodeId>),
     /// The votes will suffice once these nodes have waited out the promises that they may have forgotten.
-    JustStarted(Vec<NodeId>),
+    #[n(5)]
+    JustStarted(#[n(0)] Vec<NodeId>),
     /// The votes would suffice, but these nodes cannot write to their disks.
-    SickDisks(Vec<NodeId>),
+    #[n(6)]
+    SickDisks(#[n(0)] Vec<NodeId>),
     /// Nobody here has a record, and those that may found the cluster are too few.
+    #[n(7)]
     JoinOnly,
     /// The first record is on its way to the disks, or a ring is being formed.
+    #[n(8)]
     Forming,
     /// The ring has the votes, but too few of its members have answered lately.
+    #[n(9)]
     LeaseLapsed,
     /// The record does not name this node.
+    #[n(10)]
     NotListed,
+    #[n(11)]
     Stopping,
 }
 

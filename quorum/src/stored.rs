@@ -1,13 +1,13 @@
 //! What a node keeps on disk, as a list of entries: a snapshot, then what changed since.
 
 use std::borrow::Cow;
-use std::sync::Arc;
 
-use serde::{Deserialize, Serialize};
-use totem::{NodeId, RingSeq, Terms};
+use minicbor::{Decode, Encode};
+use totem::{NodeId, RingSeq, Terms, codec};
 
-use crate::Settings;
+use crate::journal::Contents;
 use crate::record::{Record, Step};
+use crate::{Settings, format1};
 
 /// One entry to make durable. The node has one under way at a time, and gathers later changes into the next.
 #[derive(Clone, Debug)]
@@ -31,36 +31,50 @@ pub enum WriteKind {
 pub struct StoredError(usize);
 
 /// The state that is this host's own.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Encode, Decode)]
 pub(crate) struct Local {
     /// This node has counted as a voter in no ring above this.
+    #[n(0)]
     pub reserved: RingSeq,
     /// No promise that may still be running is longer than this.
+    #[n(1)]
     pub horizon: Option<Terms>,
+    #[n(2)]
     pub leaving: bool,
+    #[n(3)]
     pub removed: bool,
+    #[n(4)]
     pub join_only: bool,
 }
 
-/// The encoding is positional: any change to it, or to a type in it, needs a new journal format version.
-#[derive(Serialize, Deserialize)]
+/// Unknown fields are skipped, and so lost at the next write. One that must not be lost needs a new journal format.
+#[derive(Encode, Decode)]
 pub(crate) enum Entry<'a> {
+    #[n(0)]
     Snapshot {
+        #[n(0)]
         owner: Option<(NodeId, Cow<'a, str>)>,
+        #[n(1)]
         local: Local,
+        #[cbor(n(2), with = "codec::strict")]
         base: Option<Cow<'a, Settings>>,
+        #[cbor(n(3), with = "codec::strict")]
         record: Option<Cow<'a, Record>>,
     },
+    #[n(1)]
     Changes {
+        #[n(0)]
         local: Local,
+        #[cbor(n(1), with = "codec::strict")]
         base: Option<Cow<'a, Settings>>,
-        steps: Vec<Arc<Step>>,
+        #[n(2)]
+        steps: Vec<Cow<'a, Step>>,
     },
 }
 
 impl Entry<'_> {
     pub fn encode(&self) -> Vec<u8> {
-        postcard::to_stdvec(self).unwrap_or_default()
+        codec::encode(self)
     }
 }
 
@@ -72,9 +86,21 @@ pub struct Stored {
     /// This host's file as it was last applied.
     pub(crate) base: Option<Settings>,
     pub(crate) record: Option<Record>,
+    migrated: bool,
 }
 
 impl Stored {
+    pub fn from_journal(contents: &Contents<'_>) -> Result<Self, StoredError> {
+        let entries = contents.entries.iter().copied();
+        if contents.format != format1::FORMAT {
+            return Self::from_entries(entries);
+        }
+        let converted = entries.enumerate().map(|(number, entry)| format1::convert(entry).ok_or(StoredError(number)));
+        let converted: Vec<Vec<u8>> = converted.collect::<Result<_, _>>()?;
+        Ok(Self { migrated: true, ..Self::from_entries(converted.iter().map(Vec::as_slice))? })
+    }
+
+    /// From entries of the current format.
     pub fn from_entries<'a>(entries: impl IntoIterator<Item = &'a [u8]>) -> Result<Self, StoredError> {
         let mut stored = None;
         for (number, bytes) in entries.into_iter().enumerate() {
@@ -84,13 +110,13 @@ impl Stored {
     }
 
     fn with_entry(before: Option<Self>, bytes: &[u8]) -> Option<Self> {
-        let (entry, []) = postcard::take_from_bytes(bytes).ok()? else { return None };
-        match entry {
+        match codec::decode(bytes).ok()? {
             Entry::Snapshot { owner, local, base, record } => Some(Self {
                 owner: owner.map(|(id, cluster)| (id, cluster.into_owned())),
                 local,
                 base: base.map(Cow::into_owned),
                 record: record.map(Cow::into_owned),
+                migrated: false,
             }),
             Entry::Changes { local, base, steps } => {
                 let mut stored = before?;
@@ -113,6 +139,11 @@ impl Stored {
     /// The node that wrote it, and the name of its cluster. Neither may differ from the config's.
     pub fn owner(&self) -> Option<(NodeId, &str)> {
         self.owner.as_ref().map(|(id, cluster)| (*id, cluster.as_str()))
+    }
+
+    /// Whether it was read from a file of format 1.
+    pub fn is_migrated(&self) -> bool {
+        self.migrated
     }
 
     /// Whether it holds the record of a founded cluster.

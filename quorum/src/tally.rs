@@ -3,17 +3,20 @@
 #[cfg(test)]
 mod twin;
 
-use serde::{Deserialize, Serialize};
+use minicbor::{Decode, Encode};
 use totem::{Held, NodeId};
 
 use crate::Obstacle;
 use crate::roll::Roll;
 
 /// What a set of nodes must reach.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Encode, Decode)]
 pub struct Bar {
+    #[n(0)]
     pub expected: u32,
+    #[n(1)]
     pub two_node: bool,
+    #[n(2)]
     pub tie_breaker: Option<NodeId>,
 }
 

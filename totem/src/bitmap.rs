@@ -1,11 +1,13 @@
 //! A set of ring positions.
 
-use serde::{Deserialize, Serialize};
+use minicbor::{Decode, Encode};
 
 /// Rings of up to 64 members need no allocation.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Encode, Decode)]
 pub struct Bitmap {
+    #[n(0)]
     first: u64,
+    #[cbor(n(1), with = "minicbor::bytes")]
     rest: Vec<u8>,
 }
 

@@ -4,6 +4,7 @@ use std::fmt;
 use std::num::{NonZeroU32, ParseIntError};
 use std::str::FromStr;
 
+use minicbor::{Decode, Encode};
 use serde::{Deserialize, Serialize};
 
 /// The most nodes that a cluster may have.
@@ -12,8 +13,9 @@ pub const MAX_NODES: usize = 2048;
 pub const MAX_LINKS: usize = 8;
 
 /// A node's identity. Addresses may change; this does not.
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
-pub struct NodeId(NonZeroU32);
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Encode, Decode, Serialize, Deserialize)]
+#[cbor(transparent)]
+pub struct NodeId(#[n(0)] NonZeroU32);
 
 impl NodeId {
     pub fn new(id: u32) -> Option<Self> {
@@ -46,12 +48,14 @@ impl fmt::Debug for NodeId {
 }
 
 /// One run of one daemon: a random number drawn at its start.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
-pub struct Incarnation(#[serde(with = "postcard::fixint::le")] pub u64);
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Encode, Decode, Serialize, Deserialize)]
+#[cbor(transparent)]
+pub struct Incarnation(#[n(0)] pub u64);
 
 /// Orders rings: a ring's is above every one that its members committed to before.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
-pub struct RingSeq(pub u64);
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Encode, Decode)]
+#[cbor(transparent)]
+pub struct RingSeq(#[n(0)] pub u64);
 
 impl RingSeq {
     pub fn after(self, rings: u64) -> Self {
@@ -59,16 +63,21 @@ impl RingSeq {
     }
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Encode, Decode)]
 pub struct RingId {
+    #[n(0)]
     pub seq: RingSeq,
+    #[n(1)]
     pub representative: NodeId,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Encode, Decode, Serialize, Deserialize)]
 pub struct Member {
+    #[n(0)]
     pub id: NodeId,
+    #[n(1)]
     pub incarnation: Incarnation,
+    #[n(2)]
     pub witness: bool,
 }
 

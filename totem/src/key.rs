@@ -2,17 +2,19 @@
 
 use std::fmt;
 
+use minicbor::{Decode, Encode};
 use ring::digest;
-use serde::{Deserialize, Serialize};
 use zeroize::Zeroize;
 
 /// A cluster key. It is wiped on drop, and prints only its id.
-#[derive(Clone, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Key([u8; 32]);
+#[derive(Clone, PartialEq, Eq, Encode, Decode)]
+#[cbor(transparent)]
+pub struct Key(#[cbor(n(0), with = "minicbor::bytes")] [u8; 32]);
 
 /// Names a key without giving it away.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct KeyId(pub u32);
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Encode, Decode)]
+#[cbor(transparent)]
+pub struct KeyId(#[n(0)] pub u32);
 
 impl Key {
     /// Condenses key material of any length.

@@ -3,6 +3,7 @@
 #![forbid(unsafe_code)]
 
 mod bitmap;
+pub mod codec;
 mod id;
 mod key;
 mod membership;

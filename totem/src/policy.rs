@@ -2,15 +2,14 @@
 
 use std::fmt::Debug;
 
-use serde::Serialize;
-use serde::de::DeserializeOwned;
+use minicbor::{Decode, Encode};
 
 use crate::{BootTime, Incarnation, NodeId};
 
 /// A value that travels in packets.
-pub trait Wire: Clone + Debug + Serialize + DeserializeOwned {}
+pub trait Wire: Clone + Debug + Encode<()> + for<'b> Decode<'b, ()> {}
 
-impl<T: Clone + Debug + Serialize + DeserializeOwned> Wire for T {}
+impl<T: Clone + Debug + Encode<()> + for<'b> Decode<'b, ()>> Wire for T {}
 
 /// One node of a ring that is planned or being formed.
 #[derive(Debug)]

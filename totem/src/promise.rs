@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use serde::{Deserialize, Serialize};
+use minicbor::{Decode, Encode};
 
 use crate::{BootTime, Ring, RingSeq};
 
@@ -12,9 +12,11 @@ fn less_drift(span: Duration) -> Duration {
 }
 
 /// The length of a promise.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Encode, Decode)]
 pub struct Terms {
+    #[n(0)]
     timeout_us: u32,
+    #[n(1)]
     grace_us: u32,
 }
 

@@ -3,7 +3,7 @@
 use std::net::SocketAddr;
 use std::time::Duration;
 
-use serde::{Deserialize, Serialize};
+use minicbor::{Decode, Encode};
 
 use crate::{BootTime, NodeId};
 
@@ -47,19 +47,26 @@ impl Rejection {
 }
 
 /// Why a node left this node's ring.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Encode, Decode)]
+#[cbor(index_only)]
 pub enum Departure {
     /// It said that it was stopping.
+    #[n(0)]
     Stopped,
     /// Nothing came from it for a whole timeout.
+    #[n(1)]
     Silent,
     /// It runs, but the representative does not reach it well in both directions.
+    #[n(2)]
     Unreachable,
     /// Another run of its daemon took its place.
+    #[n(3)]
     Restarted,
     /// It answered, but held up a ring change or message delivery for a whole timeout.
+    #[n(4)]
     Stuck,
     /// It is no longer one of the cluster's nodes.
+    #[n(5)]
     Removed,
 }
 

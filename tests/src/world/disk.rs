@@ -34,7 +34,7 @@ impl Disk {
     pub fn load(&self) -> Result<Stored, String> {
         let Some(file) = &self.file else { return Ok(Stored::default()) };
         let contents = journal::read(file).map_err(|damage| damage.to_string())?;
-        Stored::from_entries(contents.entries).map_err(|error| error.to_string())
+        Stored::from_journal(&contents).map_err(|error| error.to_string())
     }
 
     /// The disk as a snapshot of the host would keep it.

@@ -36,7 +36,7 @@ use crate::promise::Promises;
 use crate::transport::{Channel, Opened, Origin, Route, Transport, Welcome};
 use crate::{
     BootTime, Departure, Incarnation, Key, Member, NodeId, Order, Policy, Rejected, Rejection, Ring, RingId, RingSeq,
-    Terms, Train, Transmit,
+    Terms, Train, Transmit, codec,
 };
 
 /// No peer can make this node's timers run faster than this.
@@ -221,9 +221,12 @@ impl<P: Policy> Totem<P> {
     }
 
     fn decode(&mut self, now: BootTime, from: SocketAddr, origin: Origin, payload: &[u8], policy: &mut P) {
-        match postcard::from_bytes(payload) {
+        match codec::decode(payload) {
             Ok(message) => self.handle_message(now, origin, message, policy),
-            Err(_) => self.transport.reject(now, Rejection::Rubbish, from, Some(origin.node)),
+            Err(codec::Unreadable::Newer) => {}
+            Err(codec::Unreadable::Malformed) => {
+                self.transport.reject(now, Rejection::Rubbish, from, Some(origin.node))
+            }
         }
     }
 
@@ -335,7 +338,7 @@ impl<P: Policy> Totem<P> {
 
     fn encode(&mut self, message: &Message<P>) {
         self.scratch.clear();
-        self.scratch = postcard::to_io(message, std::mem::take(&mut self.scratch)).unwrap_or_default();
+        codec::append(message, &mut self.scratch);
     }
 
     /// Releases the promises made to this incarnation, which then falls silent. It must already read as inquorate.

@@ -4,14 +4,15 @@ use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::sync::Arc;
 
 use bytes::Bytes;
-use serde::{Deserialize, Serialize};
+use minicbor::{Decode, Encode};
 
 use super::record::{Note, Record};
-use crate::{NodeId, Ring};
+use crate::{NodeId, Ring, codec};
 
 /// One stay of one local process in one group. The caller never uses the same one twice.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
-pub struct ClientId(pub u64);
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Encode, Decode)]
+#[cbor(transparent)]
+pub struct ClientId(#[n(0)] pub u64);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Process {
@@ -19,12 +20,18 @@ pub struct Process {
     pub pid: u32,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Encode, Decode)]
+#[cbor(index_only)]
 pub enum Reason {
+    #[n(0)]
     Join,
+    #[n(1)]
     Leave,
+    #[n(2)]
     ProcessDown,
+    #[n(3)]
     NodeDown,
+    #[n(4)]
     NodeUp,
 }
 
@@ -53,11 +60,14 @@ pub enum GroupEvent {
     Ring(Arc<Ring>),
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Encode, Decode)]
 pub struct Seat {
+    #[cbor(n(0), with = "codec::bytes")]
     pub group: Bytes,
+    #[n(1)]
     pub pid: u32,
     /// Its reader is behind, so that the group's senders must wait.
+    #[n(2)]
     pub full: bool,
 }
 

@@ -1,11 +1,12 @@
 //! What a member's stream is made of: a hello, then records.
 
 use bytes::{Buf, BufMut, Bytes};
-use serde::{Deserialize, Serialize};
+use minicbor::{Decode, Encode};
 
 use super::groups::{ClientId, Reason, Seat};
 use super::rope::Rope;
 use super::wire::Era;
+use crate::codec;
 
 pub const HELLO_LEN: usize = 32;
 /// The kind, the body's length, and a client or an offset.
@@ -63,14 +64,19 @@ impl Excerpt {
     }
 }
 
-#[derive(Serialize, Deserialize)]
+#[derive(Encode, Decode)]
 pub enum Note {
-    Join(ClientId, Seat),
-    Leave(ClientId, Reason),
-    Full(ClientId, bool),
+    #[n(0)]
+    Join(#[n(0)] ClientId, #[n(1)] Seat),
+    #[n(1)]
+    Leave(#[n(0)] ClientId, #[n(1)] Reason),
+    #[n(2)]
+    Full(#[n(0)] ClientId, #[n(1)] bool),
     /// The sender's clients as the old ring ends. It is the last part of its share in a recovery.
-    Seats(Vec<(ClientId, Seat)>),
+    #[n(3)]
+    Seats(#[n(0)] Vec<(ClientId, Seat)>),
     /// The sender has every share.
+    #[n(4)]
     Ready,
 }
 
@@ -90,7 +96,7 @@ impl Record {
             Self::Batch(client, parts) => (BATCH, client.0, parts),
             Self::Tail(excerpt) => (TAIL, excerpt.offset, excerpt.parts),
             Self::Rest(excerpt) => (REST, excerpt.offset, excerpt.parts),
-            Self::Note(note) => (NOTE, 0, postcard::to_stdvec(&note).into_iter().map(Bytes::from).collect()),
+            Self::Note(note) => (NOTE, 0, vec![codec::encode(&note).into()]),
         };
         let mut head = Vec::with_capacity(HEAD_LEN);
         head.put_u8(kind);
@@ -115,7 +121,7 @@ impl Record {
                 TAIL => return Some(Self::Tail(Excerpt { offset: word, parts })),
                 REST => return Some(Self::Rest(Excerpt { offset: word, parts })),
                 NOTE => {
-                    if let Ok(note) = postcard::from_bytes(&parts.concat()) {
+                    if let Ok(note) = codec::decode(&parts.concat()) {
                         return Some(Self::Note(note));
                     }
                 }

@@ -6,7 +6,7 @@
 use std::collections::VecDeque;
 use std::sync::Arc;
 
-use serde::{Deserialize, Serialize};
+use minicbor::{Decode, Encode};
 
 use super::SAFE_PAYLOAD;
 use crate::{MAX_NODES, NodeId, fingerprint};
@@ -22,10 +22,30 @@ const MAX_OUTGOING: usize = 64;
 /// Every peer may send at once. Transfers that displaced each other would ask for their pieces again without end.
 const MAX_INCOMING: usize = 2 * MAX_NODES;
 
-#[derive(Serialize, Deserialize)]
+#[derive(Encode, Decode)]
 pub enum Chunk<'a> {
-    Piece { message: u64, length: u32, index: u32, pulled: bool, last_of_window: bool, bytes: &'a [u8] },
-    Need { message: u64, indexes: Vec<u32> },
+    #[n(0)]
+    Piece {
+        #[n(0)]
+        message: u64,
+        #[n(1)]
+        length: u32,
+        #[n(2)]
+        index: u32,
+        #[n(3)]
+        pulled: bool,
+        #[n(4)]
+        last_of_window: bool,
+        #[cbor(b(5), with = "minicbor::bytes")]
+        bytes: &'a [u8],
+    },
+    #[n(1)]
+    Need {
+        #[n(0)]
+        message: u64,
+        #[n(1)]
+        indexes: Vec<u32>,
+    },
 }
 
 struct Outgoing {
@@ -232,7 +252,7 @@ mod tests {
             let mut window = sender.offer(message, node);
             while let Some(pieces) = window.take() {
                 for piece in pieces.iter() {
-                    assert!(postcard::to_stdvec(&piece).unwrap().len() <= SAFE_PAYLOAD);
+                    assert!(crate::codec::encode(&piece).len() <= SAFE_PAYLOAD);
                     match rng.bool().then(|| receiver.handle(node, piece)) {
                         Some(Progress::Whole(got)) => return assert_eq!(got, sent),
                         Some(Progress::Ask(need)) if rng.bool() => {

@@ -18,7 +18,7 @@ use seal::{Cipher, Header, Realm};
 use session::{Challenge, Session};
 pub use session::{Opened, Origin, Welcome};
 
-use crate::{BootTime, Counters, Incarnation, Key, KeyId, MAX_NODES, NodeId, Rejected, Rejection, Transmit};
+use crate::{BootTime, Counters, Incarnation, Key, KeyId, MAX_NODES, NodeId, Rejected, Rejection, Transmit, codec};
 
 const MAX_CONTACTS: usize = 2 * MAX_NODES;
 /// Past this, packets are dropped as the network might drop them.
@@ -164,7 +164,7 @@ impl Transport {
     }
 
     fn send_chunk(&mut self, now: BootTime, to: NodeId, route: Route, chunk: &Chunk<'_>) {
-        if let Ok(payload) = postcard::to_slice(chunk, &mut [0; SAFE_PAYLOAD]) {
+        if let Some(payload) = codec::encode_into(chunk, &mut [0; SAFE_PAYLOAD]) {
             self.send_packet(now, &[to], route, Channel::Chunk, payload);
         }
     }
@@ -172,7 +172,7 @@ impl Transport {
     /// Returns the control message that this chunk completes.
     pub fn handle_chunk(&mut self, now: BootTime, origin: Origin, payload: &[u8]) -> Option<Vec<u8>> {
         self.chunks_used_at = Some(now);
-        match self.chunks.handle(origin.node, postcard::from_bytes(payload).ok()?) {
+        match self.chunks.handle(origin.node, codec::decode(payload).ok()?) {
             Progress::Nothing => {}
             Progress::Ask(need) => self.send_chunk(now, origin.node, Route::Link(origin.link), &need),
             Progress::Send(pieces) => {

@@ -7,7 +7,7 @@ use crate::{Incarnation, Key, KeyId, MAX_LINKS, NodeId, Rejection, fingerprint};
 
 /// The magic, the version and the sender's id keep their places, so that any version can name another.
 const MAGIC: [u8; 3] = *b"QRD";
-pub const PROTOCOL_VERSION: u8 = 2;
+pub const PROTOCOL_VERSION: u8 = 3;
 pub const HEADER: usize = 36;
 pub const TAG: usize = 16;
 /// A datagram of this size passes every path, IPv6's smallest included.

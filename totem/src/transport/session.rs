@@ -3,11 +3,12 @@
 use std::net::SocketAddr;
 use std::time::Duration;
 
-use serde::{Deserialize, Serialize};
+use minicbor::{Decode, Encode};
 
 use super::seal::{Channel, Cipher, Header};
 use super::window::Window;
-use super::{MAX_CONTACTS, Path, Transport};
+use super::{MAX_CONTACTS, Path, SAFE_PAYLOAD, Transport};
+use crate::codec::{self, Unreadable};
 use crate::{BootTime, Incarnation, KeyId, NodeId, Rejection};
 
 const RETIRED_KEPT: usize = 8;
@@ -28,11 +29,14 @@ pub(super) struct Challenge {
     sent_at: BootTime,
 }
 
-#[derive(Serialize, Deserialize)]
+#[derive(Encode, Decode)]
 enum Handshake {
-    Challenge(u64),
-    Proof(u64),
+    #[n(0)]
+    Challenge(#[n(0)] u64),
+    #[n(1)]
+    Proof(#[n(0)] u64),
     /// Another live daemon has your id.
+    #[n(2)]
     Taken,
 }
 
@@ -141,10 +145,12 @@ impl Transport {
         header: &Header,
         payload: &[u8],
     ) -> Result<Option<u64>, Rejection> {
-        match postcard::from_bytes(payload).map_err(|_| Rejection::Rubbish)? {
-            Handshake::Challenge(nonce) => self.send_handshake(from, header, &Handshake::Proof(nonce)),
-            Handshake::Proof(nonce) => return Ok(Some(nonce)),
-            Handshake::Taken => self.reject(now, Rejection::DuplicateId, from, Some(self.me)),
+        match codec::decode(payload) {
+            Ok(Handshake::Challenge(nonce)) => self.send_handshake(from, header, &Handshake::Proof(nonce)),
+            Ok(Handshake::Proof(nonce)) => return Ok(Some(nonce)),
+            Ok(Handshake::Taken) => self.reject(now, Rejection::DuplicateId, from, Some(self.me)),
+            Err(Unreadable::Newer) => {}
+            Err(Unreadable::Malformed) => return Err(Rejection::Rubbish),
         }
         Ok(None)
     }
@@ -228,7 +234,7 @@ impl Transport {
     }
 
     fn send_handshake(&mut self, to: SocketAddr, about: &Header, message: &Handshake) {
-        if let Ok(payload) = postcard::to_slice(message, &mut [0; 16]) {
+        if let Some(payload) = codec::encode_into(message, &mut [0; SAFE_PAYLOAD]) {
             let mut transmit = self.spare_transmit(about.link);
             transmit.to.push(to);
             self.enqueue(transmit, Channel::Handshake, about.link, Some(about.from), payload);
