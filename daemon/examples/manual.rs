@@ -10,7 +10,7 @@ use clap_mangen::Man;
 
 fn main() -> Result<()> {
     let share = PathBuf::from(std::env::args_os().nth(1).context("usage: manual FOLDER")?);
-    for (command, section) in [(quorumd::service::Cli::command(), "8"), (quorumd::ctl::Cli::command(), "1")] {
+    for (command, section) in [(quorumd::service::Cli::command(), "8"), (quorumd_ctl::Cli::command(), "1")] {
         let mut command = command.disable_help_subcommand(true);
         command.build();
         man_pages(&command, section, &share.join(format!("man/man{section}")))?;

@@ -2,6 +2,7 @@
 
 mod narrator;
 mod publisher;
+mod reload;
 mod signals;
 mod sources;
 
@@ -10,22 +11,23 @@ use std::sync::mpsc;
 use std::{io, mem};
 
 use quorum::{Answer, Event, Exit, Host, Node, RequestId, Write};
+use quorumd_ipc::clock::Alarm;
 use tokio::sync::oneshot;
 use totem::{BootTime, Transmit};
 use tracing::{info, warn};
 
 pub use narrator::Narrator;
 pub use publisher::Publisher;
+pub use reload::Reloader;
 pub use signals::Signals;
 use sources::{Ready, Sources};
 
-use crate::clock::{self, Alarm};
-use crate::dns::Resolver;
-use crate::groups::{self, Groups};
-use crate::history::Recorder;
-use crate::link::{AttrChange, Change, Command, Link, Reload};
-use crate::net::{Inbox, Keeper, Sockets};
-use crate::priority::Priority;
+use crate::clients::groups::{self, Groups};
+use crate::handle::{AttrChange, Change, Command, NodeHandle, Reload};
+use crate::net::{Inbox, Resolver, SocketBinder, Sockets};
+use crate::os::clock;
+use crate::os::priority::Priority;
+use crate::storage::history::Recorder;
 
 /// The most of each kind of work in one pass, so that none starves another, or the timer.
 const COMMANDS_PER_PASS: usize = 256;
@@ -36,14 +38,14 @@ const BATCHES_BEFORE_TIMEOUT: usize = 64;
 
 pub struct Driver {
     pub node: Node,
-    pub link: Link,
+    pub handle: NodeHandle,
     pub publisher: Publisher,
     pub narrator: Narrator,
     pub recorder: Recorder,
     pub signals: Signals,
     pub sockets: Sockets,
     pub groups: Groups,
-    pub keeper: Keeper,
+    pub binder: SocketBinder,
     pub resolver: Resolver,
     pub disk: mpsc::Sender<Write>,
 }
@@ -85,7 +87,7 @@ impl Driver {
                 return Ok(exit);
             }
             priority.worked(woke, clock::now(), mem::take(&mut work.carried), self.node.order().timeout());
-            alarm.set(self.node.deadline().min(self.groups.deadline()))?;
+            alarm.set(self.node.deadline().min(self.groups.deadline()).0)?;
             let idle = drained && !self.groups.has_work(self.node.order());
             let (ready, members) = sources.wait(idle)?;
             members.for_each(|event| self.groups.note_ready(event));
@@ -130,7 +132,7 @@ impl Driver {
                 self.obey(work, Command::Stop);
             }
             if pending.reload
-                && let Err(refusal) = self.link.order_reload(Reload { dry_run: false, answer: None })
+                && let Err(refusal) = self.handle.order_reload(Reload { dry_run: false, answer: None })
             {
                 warn!("ignoring SIGHUP: {refusal}");
             }
@@ -170,10 +172,10 @@ impl Driver {
             Command::Written(durable) => self.node.handle_written(now, durable),
             Command::Resolved(name, addresses) => {
                 self.node.handle_resolved(now, &name, &addresses);
-                self.keeper.resolved(name, addresses);
+                self.binder.resolved(name, addresses);
             }
             Command::Rebind(addresses) => {
-                self.keeper.set_addresses(addresses);
+                self.binder.set_addresses(addresses);
                 self.resolve_hosts(now);
             }
             Command::Sockets(sockets) => work.new_sockets = Some(sockets),
@@ -247,7 +249,7 @@ impl Driver {
 
     fn resolve_hosts(&self, now: BootTime) {
         let mut names = self.node.host_names();
-        names.extend(self.keeper.host_names());
+        names.extend(self.binder.host_names());
         let mut hosts = Vec::new();
         if !names.is_empty() {
             let addresses = self.node.report(now).nodes.into_iter().flat_map(|node| node.spec.addresses);

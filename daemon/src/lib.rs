@@ -1,27 +1,11 @@
-//! The daemon and its control tool.
+//! The daemon. `service` starts it, `driver` runs the node, and all other threads reach that through `handle`.
 
-pub mod clock;
-pub mod config;
-mod corosync;
-pub mod ctl;
-mod demo;
-mod dns;
+pub mod clients;
 mod driver;
-mod groups;
-pub mod history;
-mod holder_lock;
-pub mod import;
-pub mod link;
-mod listener;
-mod log;
-mod memory;
-mod metrics;
-pub mod net;
-mod priority;
-pub mod reload;
-pub mod server;
+pub mod handle;
+mod net;
+mod observe;
+pub mod os;
 pub mod service;
-pub mod store;
-mod systemd;
-pub mod threads;
-pub mod vitals;
+pub mod storage;
+pub mod view;

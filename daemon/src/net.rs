@@ -1,7 +1,8 @@
 //! UDP: the sockets of this host's links, and moving datagrams through them in batches.
 
 mod batch;
-mod keeper;
+mod binder;
+mod dns;
 mod socket;
 
 use std::io;
@@ -9,7 +10,8 @@ use std::net::{SocketAddr, UdpSocket};
 use std::sync::Arc;
 
 pub use batch::Inbox;
-pub use keeper::{Keeper, own_addresses};
+pub use binder::{SocketBinder, own_addresses};
+pub use dns::Resolver;
 use nix::libc;
 use totem::Transmit;
 
@@ -64,7 +66,7 @@ impl Sockets {
         if own.is_some_and(Vec::is_empty) {
             return None;
         }
-        // Another link stands in only where hosts differ in the number or the families of their addresses.
+        // Another link is used only where hosts differ in the number or the families of their addresses.
         let mut candidates = own.into_iter().chain(&self.links).flatten();
         candidates.find(|bound| bound.address.is_ipv4() == ipv4).map(|bound| &bound.socket)
     }

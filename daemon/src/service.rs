@@ -9,20 +9,22 @@ use std::{fs, io, thread};
 use anyhow::{Context, anyhow};
 use clap::Parser;
 use quorum::{Config, Exit, Node, Seed, Stored};
+use quorumd_config::{self as config, ConfigFile, Identity, Loaded, Located};
 use quorumd_ipc::PageWriter;
+use quorumd_state::store::{self, Store};
 use ring::rand::SystemRandom;
 use totem::NodeId;
 use tracing::{error, info, warn};
 
-use crate::config::{self, ConfigFile, Identity, Located};
-use crate::dns::Resolver;
-use crate::driver::{Driver, Narrator, Publisher, Signals};
-use crate::groups::Groups;
-use crate::net::Keeper;
-use crate::reload::{Loaded, Reloader};
-use crate::store::{self, Store};
-use crate::systemd::{self, Notifier};
-use crate::{clock, demo, history, holder_lock, link, listener, log, memory, metrics, server, threads};
+use crate::clients::groups::Groups;
+use crate::clients::{json, listener};
+use crate::driver::{Driver, Narrator, Publisher, Reloader, Signals};
+use crate::handle::{self, Command};
+use crate::net::{Resolver, SocketBinder};
+use crate::observe::{log, metrics};
+use crate::os::systemd::{self, Notifier};
+use crate::os::{clock, memory, threads};
+use crate::storage::{disk, history, holder_lock};
 
 /// Starting again would not help; `EX_CONFIG` in sysexits.h. The units do not restart on it.
 const NEEDS_A_PERSON: u8 = 78;
@@ -47,13 +49,17 @@ pub struct Cli {
     #[arg(long, value_name = "ID")]
     node: Option<NodeId>,
     #[command(subcommand)]
-    command: Option<Command>,
+    command: Option<Subcommand>,
 }
 
 #[derive(clap::Subcommand)]
-enum Command {
+enum Subcommand {
     /// Run five daemons on loopback, and take them through failures; it needs no root and no config
-    Demo(demo::Args),
+    Demo {
+        /// Leave the cluster up to play with, until Ctrl-C
+        #[arg(long)]
+        keep: bool,
+    },
 }
 
 /// The state folder holds another node's or another cluster's state.
@@ -61,10 +67,11 @@ enum Command {
 #[error("{0}")]
 struct ForeignState(String);
 
-pub fn main() -> ExitCode {
+/// `demo` is given `--keep`.
+pub fn main(demo: fn(bool) -> ExitCode) -> ExitCode {
     let cli = Cli::parse();
-    if let Some(Command::Demo(args)) = cli.command {
-        return demo::run(args);
+    if let Some(Subcommand::Demo { keep }) = cli.command {
+        return demo(keep);
     }
     if let Err(cause) = log::start() {
         eprintln!("error: cannot start the log: {cause}");
@@ -187,27 +194,37 @@ fn serve(parts: Parts<'_>, listener: UnixListener) -> anyhow::Result<Exit> {
     let seed = ring::rand::generate(&SystemRandom::new()).map_err(|_| anyhow!("the kernel gives no random numbers"))?;
     let node = Node::new(config.clone(), stored, Seed(u64::from_ne_bytes(seed.expose())), clock::now());
     let status = node.status(clock::now());
-    let link::Ends { link, port, changes, reloads } = link::open(status.clone())?;
-    let (keeper, sockets) = Keeper::spawn(&config, link.clone())?;
+    let handle::Ends { handle, port, changes, reloads } = handle::open(status.clone())?;
+    let (binder, sockets) = SocketBinder::spawn(&config, {
+        let handle = handle.clone();
+        move |sockets| handle.send_blocking(Command::Sockets(sockets)).is_ok()
+    })?;
     let (page_writer, page) = PageWriter::create().context("cannot make the page that clients map")?;
     let publisher = Publisher::new(port, page_writer, status);
-    let (disk, disk_thread) = store.spawn(link.clone())?;
-    let (recorder, history, history_thread) = history::start(&cli.state_dir, &cli.socket, link.clone())?;
+    let (disk, disk_thread) = disk::spawn(store, handle.clone())?;
+    let (recorder, history, history_thread) = history::start(&cli.state_dir, &cli.socket, handle.clone())?;
     if let Some(address) = loaded.file.document.metrics {
-        metrics::spawn(address, config.cluster_name.clone(), link.clone())?;
+        metrics::spawn(address, config.cluster_name.clone(), handle.clone())?;
     }
-    let config = Reloader::spawn(config, loaded, link.clone(), reloads)?;
-    let setup = server::Setup { listener, link: link.clone(), changes, page, config, history, holder_lock };
+    let config = Reloader::spawn(config, loaded, handle.clone(), reloads)?;
+    let setup = json::Setup { listener, handle: handle.clone(), changes, page, config, history, holder_lock };
     let server_thread = threads::spawn("server", move || {
-        if let Err(cause) = server::run(setup) {
+        if let Err(cause) = json::run(setup) {
             error!("cannot serve clients: {cause}");
-            threads::abandon(1);
+            log::exit(1);
         }
     })?;
-    let (notifier, systemd_thread) = Notifier::spawn(link.clone())?;
-    let (resolver, narrator) = (Resolver::spawn(link.clone())?, Narrator::new(notifier));
+    let (notifier, systemd_thread) = Notifier::spawn({
+        let handle = handle.clone();
+        move || handle.ask_blocking(Command::Ping).is_ok()
+    })?;
+    let resolver = Resolver::spawn({
+        let handle = handle.clone();
+        move |name, addresses| handle.send_blocking(Command::Resolved(name, addresses)).is_ok()
+    })?;
+    let narrator = Narrator::new(notifier);
     let groups = Groups::new()?;
-    let exit = Driver { node, link, publisher, narrator, recorder, signals, sockets, groups, keeper, resolver, disk }
+    let exit = Driver { node, handle, publisher, narrator, recorder, signals, sockets, groups, binder, resolver, disk }
         .run()
         .context("the protocol loop failed")?;
     [server_thread, disk_thread, history_thread, systemd_thread].into_iter().for_each(threads::Running::wait_briefly);

@@ -1,4 +1,4 @@
-//! The stand-in for corosync's libraries, called as C would, on real daemons. tests/lab/clients compares the two.
+//! The compatibility library for corosync's clients, called as C would, on real daemons. tests/lab/system/clients compares the two.
 
 pub mod common;
 

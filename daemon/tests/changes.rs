@@ -124,6 +124,6 @@ fn a_rotated_key_reaches_every_member_and_the_file_lets_an_absent_node_return() 
     (1..=3).for_each(|id| drop(fs::copy(&fresh, cluster.path(id, "key"))));
     cluster.start(&[1, 2, 3]);
     cluster.await_quorum(&[1, 2, 3]);
-    let id = quorumd::config::key::read(&fresh).unwrap().0.id();
+    let id = quorumd_config::key::read(&fresh).unwrap().0.id();
     assert_eq!(cluster.client(1).report().unwrap().key_id, id.to_string());
 }

@@ -8,8 +8,8 @@ use std::os::unix::net::UnixStream;
 
 use common::{Cluster, PATIENCE};
 use fastrand::Rng;
-use quorumd::config::parse_address;
-use quorumd::server::parse_request;
+use quorumd::clients::json::parse_request;
+use quorumd_config::parse_address;
 use quorumd_ipc::Request;
 use quorumd_ipc::group::Join;
 use quorumd_ipc::group::frame::{self, Ask, Kind};

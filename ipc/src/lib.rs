@@ -29,6 +29,8 @@ mod hold;
 mod message;
 mod page;
 mod report;
+#[doc(hidden)]
+pub mod text;
 mod thread;
 mod wait;
 mod watch;

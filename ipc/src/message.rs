@@ -1,5 +1,7 @@
 //! The lines on the socket: one JSON object each. A connection's requests are answered one by one, in order.
 
+pub(crate) mod calls;
+
 use std::fmt;
 
 use serde::{Deserialize, Serialize};
@@ -69,10 +71,10 @@ pub enum Request {
         #[serde(default)]
         prefix: String,
     },
-    /// For the stand-in for corosync's C libraries.
+    /// For the compatibility library for corosync's clients.
     #[doc(hidden)]
     Corosync {
-        call: crate::corosync::Call,
+        call: calls::Call,
     },
     /// Answered with [`Added`].
     Add {

@@ -1,3 +1,3 @@
 fn main() -> std::process::ExitCode {
-    quorumd::ctl::main()
+    quorumd_ctl::main()
 }

@@ -1,3 +1,3 @@
 fn main() -> std::process::ExitCode {
-    quorumd::service::main()
+    quorumd::service::main(quorumd_ctl::demo::run)
 }

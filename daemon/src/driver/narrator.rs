@@ -4,12 +4,12 @@ use std::fmt::Write;
 use std::time::Duration;
 
 use quorum::{Event, Node, Obstacle, Report};
+use quorumd_ipc::text::id_list;
 use totem::{BootTime, Departure, NodeId, Rejection, Ring};
 use tracing::{info, warn};
 
-use crate::ctl::text::id_list;
-use crate::server::reason;
-use crate::systemd::Notifier;
+use crate::os::systemd::Notifier;
+use crate::view::reason;
 
 /// The reason for a lack of quorum can change with no event, so it is looked at this often while the node is awake.
 const RECHECK: Duration = Duration::from_secs(1);

@@ -8,8 +8,8 @@ use quorum::{Lease, Status};
 use quorumd_ipc::PageWriter;
 use totem::{BootTime, Departure, NodeId};
 
-use crate::link::{Change, Port};
-use crate::server;
+use crate::handle::{Change, Port};
+use crate::view;
 
 pub struct Publisher {
     pub port: Port,
@@ -22,7 +22,7 @@ pub struct Publisher {
 
 impl Publisher {
     pub fn new(port: Port, mut page: PageWriter, status: Status) -> Self {
-        page.publish(server::snapshot(&status));
+        page.publish(view::snapshot(&status));
         Self { port, page, shown: Arc::new(status), joined: BTreeSet::new(), left: BTreeMap::new() }
     }
 
@@ -43,7 +43,7 @@ impl Publisher {
             return false;
         }
         let status = Arc::new(status);
-        self.page.publish(server::snapshot(&status));
+        self.page.publish(view::snapshot(&status));
         self.port.publish(status.clone());
         let before = mem::replace(&mut self.shown, status.clone());
         // Clients saw the lease run out, even if it was renewed before this thread noticed. The clock is read only
@@ -78,7 +78,7 @@ mod tests {
     use totem::{Incarnation, Member, Ring, RingId, RingSeq};
 
     use super::*;
-    use crate::link;
+    use crate::handle;
 
     fn id(number: u32) -> NodeId {
         NodeId::new(number).unwrap()
@@ -94,7 +94,7 @@ mod tests {
 
     fn publisher() -> (Publisher, Receiver<Change>) {
         let first = status(1, &[1, 2], 100);
-        let ends = link::open(first.clone()).unwrap();
+        let ends = handle::open(first.clone()).unwrap();
         (Publisher::new(ends.port, PageWriter::create().unwrap().0, first), ends.changes)
     }
 

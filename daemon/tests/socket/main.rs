@@ -8,7 +8,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use quorum::{Attr, Exit, Reply, Request};
-use quorumd::link::{AttrChange, Change};
+use quorumd::handle::{AttrChange, Change};
 use quorumd_ipc::{AsyncClient, Condition, Error, MAX_LINE, Watch};
 use serde_json::json;
 use stage::{LONG, Stage, ring};

@@ -7,12 +7,15 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use quorum::{Answer, Lease, Request, Status};
-use quorumd::config::ConfigFile;
-use quorumd::history::{Archive, Book};
-use quorumd::link::{self, Change, Command, Port};
-use quorumd::reload::Loaded;
-use quorumd::{clock, server};
+use quorumd::clients::json;
+use quorumd::handle::{self, Change, Command, Port};
+use quorumd::os::clock;
+use quorumd::storage::history::Archive;
+use quorumd::view;
+use quorumd_config::ConfigFile;
+use quorumd_config::Loaded;
 use quorumd_ipc::{Client, PageWriter};
+use quorumd_state::history::HistoryBuffer;
 use serde_json::Value;
 use tempfile::TempDir;
 use tokio::sync::oneshot;
@@ -51,14 +54,14 @@ impl Stage {
     pub fn new(status: Status) -> Self {
         let folder = TempDir::new().unwrap();
         let socket = folder.path().join("socket");
-        let link::Ends { link, port, changes, .. } = link::open(status.clone()).unwrap();
+        let handle::Ends { handle, port, changes, .. } = handle::open(status.clone()).unwrap();
         let (writer, page) = PageWriter::create().unwrap();
         let file = ConfigFile::parse("quorumd.toml".as_ref(), CONFIG).unwrap();
         let config = tokio::sync::watch::channel(Arc::new(Loaded { allowed: file.access().0, file })).1;
         let listener = UnixListener::bind(&socket).unwrap();
-        let (history, holder_lock) = (Archive::new(Book::default()).0, tempfile::tempfile());
+        let (history, holder_lock) = (Archive::new(HistoryBuffer::default()).0, tempfile::tempfile());
         std::thread::spawn(move || {
-            server::run(server::Setup { listener, link, changes, config, page, history, holder_lock }).unwrap()
+            json::run(json::Setup { listener, handle, changes, config, page, history, holder_lock }).unwrap()
         });
         let mut stage = Self { port, page: writer, socket, _folder: folder };
         stage.renew(status);
@@ -66,7 +69,7 @@ impl Stage {
     }
 
     pub fn renew(&mut self, status: Status) {
-        self.page.publish(server::snapshot(&status));
+        self.page.publish(view::snapshot(&status));
         self.port.publish(Arc::new(status));
     }
 

@@ -1,7 +1,7 @@
 //! libcpg.
 
 pub mod listing;
-mod seat;
+mod membership;
 
 use std::collections::BTreeMap;
 use std::mem::MaybeUninit;
@@ -14,7 +14,7 @@ use crate::abi::{Aligned, Context, Handle, Items, Out, Variant, at_exit, given, 
 use crate::code::{Code, Result};
 use crate::handle::{Instances, Service, lock};
 use crate::tracker::RingId;
-use seat::Seat;
+use membership::GroupMembership;
 
 const MODEL_V1: u32 = 1;
 const DELIVER_INITIAL_TOTEM_CONF: u32 = 1;
@@ -94,7 +94,7 @@ pub struct Part<'a> {
 }
 
 struct Cpg {
-    seat: Seat,
+    membership: GroupMembership,
     model: ModelV1,
     /// From `cpg_zcb_alloc`, by address.
     buffers: Mutex<BTreeMap<usize, Aligned>>,
@@ -104,11 +104,11 @@ static ALL: Instances<Cpg> = Instances::new();
 
 impl Service for Cpg {
     fn fd(&self) -> Result<BorrowedFd<'_>> {
-        Ok(self.seat.as_fd())
+        Ok(self.membership.as_fd())
     }
 
     fn deliver(&self, handle: Handle) -> Result<bool> {
-        let Some((name, event)) = self.seat.next()? else { return Ok(false) };
+        let Some((name, event)) = self.membership.next()? else { return Ok(false) };
         match (event, self.model.callbacks, self.model.ring) {
             (Event::Message { from, mut data }, Callbacks { message: Some(notify), .. }, _) => {
                 let mut copy = (!data.as_ptr().addr().is_multiple_of(ALIGNMENT)).then(|| Aligned::copy_of(&data));
@@ -140,7 +140,7 @@ impl Service for Cpg {
     }
 
     fn close(&self) {
-        self.seat.close();
+        self.membership.close();
     }
 }
 
@@ -149,19 +149,21 @@ fn initialize(handle: Out<Handle>, model: ModelV1, context: Context) -> Result {
     extern "C" fn flush_all() {
         guard(|| {
             let own: Vec<_> = ALL.items().values().filter(|cpg| !cpg.is_inherited()).cloned().collect();
-            own.iter().for_each(|cpg| cpg.seat.flush());
+            own.iter().for_each(|cpg| cpg.membership.flush());
             Ok(())
         });
     }
     static HOOK: Once = Once::new();
     HOOK.call_once(|| at_exit(flush_all));
-    ALL.initialize(handle, context, || Ok(Cpg { seat: Seat::open()?, model, buffers: Mutex::default() }))
+    ALL.initialize(handle, context, || {
+        Ok(Cpg { membership: GroupMembership::open()?, model, buffers: Mutex::default() })
+    })
 }
 
 /// As in corosync, every guarantee is served by agreed order.
 fn send(handle: Handle, guarantee: u32, parts: &[&[u8]]) -> Result {
     let cpg = ALL.get(handle)?;
-    if guarantee > TYPE_SAFE { Err(Code::InvalidParam) } else { cpg.seat.send(parts) }
+    if guarantee > TYPE_SAFE { Err(Code::InvalidParam) } else { cpg.membership.send(parts) }
 }
 
 export!(
@@ -203,7 +205,7 @@ export!(
     }
 
     fn cpg_local_get(handle: Handle, node: Out<u32>) -> Result {
-        put(node, ALL.get(handle)?.seat.node()?)
+        put(node, ALL.get(handle)?.membership.node()?)
     }
 
     fn cpg_max_atomic_msgsize_get(handle: Handle, size: Out<u32>) -> Result {
@@ -211,17 +213,17 @@ export!(
     }
 
     fn cpg_flow_control_state_get(handle: Handle, pushing_back: Out<u32>) -> Result {
-        put(pushing_back, ALL.get(handle)?.seat.is_full().into())
+        put(pushing_back, ALL.get(handle)?.membership.is_full().into())
     }
 
     fn cpg_join(handle: Handle, group: Option<&Name>) -> Result {
         let cpg = ALL.get(handle)?;
-        cpg.seat.join(given(group)?.bytes()?, cpg.model.flags & DELIVER_INITIAL_TOTEM_CONF != 0)
+        cpg.membership.join(given(group)?.bytes()?, cpg.model.flags & DELIVER_INITIAL_TOTEM_CONF != 0)
     }
 
     /// A handle is in one group at most, so the name says nothing.
     fn cpg_leave(handle: Handle, _group: Option<&Name>) -> Result {
-        ALL.get(handle)?.seat.leave()
+        ALL.get(handle)?.membership.leave()
     }
 
     fn cpg_mcast_joined(handle: Handle, guarantee: u32, parts: Items<Part>, count: u32) -> Result {

@@ -1,4 +1,4 @@
-//! One library that stands in for corosync's libcfg, libcmap, libcpg, libquorum, libvotequorum and libcorosync_common.
+//! The compatibility library: it replaces corosync's libcfg, libcmap, libcpg, libquorum, libvotequorum and libcorosync_common.
 //!
 //! Corosync's headers and man pages are its interface; docs/pacemaker.md says where it differs.
 

@@ -9,11 +9,9 @@ use std::time::{Duration, Instant};
 use super::frame::{self, Ask, Notice};
 use super::inbox::{Inbox, Incoming};
 use super::outbox::Outbox;
-use super::{Group, Join, Process};
-use crate::{Client, Error, Request, Result, Status, wait};
+use super::{Join, Process};
+use crate::{Client, Error, Request, Result, Status};
 
-/// A join waits while the node has a backlog of its own.
-pub(super) const JOIN_TIMEOUT: Duration = Duration::from_secs(60);
 const DROP_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// A connection that is in no group, for callers who need its descriptor before they join one.
@@ -39,27 +37,6 @@ impl Connection {
     /// The local node's id.
     pub fn node(&self) -> u32 {
         self.node
-    }
-
-    pub fn join(self, join: Join) -> Result<Group> {
-        self.try_join(join).map_err(|failure| failure.1)
-    }
-
-    /// As `join`, but gives the connection back on failure. After a refusal it is fit for another try.
-    pub fn try_join(self, join: Join) -> Result<Group, Box<(Self, Error)>> {
-        let deadline = Instant::now().checked_add(JOIN_TIMEOUT);
-        let accepted = self.ask_to_join(join).and_then(|()| {
-            while wait::block(self.as_fd(), false, deadline)? {
-                if let Some(me) = self.try_accepted()? {
-                    return Ok(me);
-                }
-            }
-            Err(Error::Timeout(JOIN_TIMEOUT))
-        });
-        match accepted {
-            Ok(me) => Ok(Group::new(self, me)),
-            Err(error) => Err(Box::new((self, error))),
-        }
     }
 
     pub(super) fn ask_to_join(&self, join: Join) -> Result<()> {

@@ -7,12 +7,37 @@ use std::time::{Duration, Instant};
 
 use tokio::io::Interest;
 
-use super::connection::JOIN_TIMEOUT;
 use super::frame::{self, Ask, Kind, Notice, WORD};
 use super::inbox::Incoming;
 use super::{Connection, Event, Join, MAX_MESSAGE, Process, Reason};
 use crate::wait::{self, Readiness};
 use crate::{AsyncClient, Error, Request, Result};
+
+/// A join waits while the node has a backlog of its own.
+const JOIN_TIMEOUT: Duration = Duration::from_secs(60);
+
+impl Connection {
+    pub fn join(self, join: Join) -> Result<Group> {
+        self.try_join(join).map_err(|failure| failure.1)
+    }
+
+    /// As `join`, but gives the connection back on failure. After a refusal it is fit for another try.
+    pub fn try_join(self, join: Join) -> Result<Group, Box<(Self, Error)>> {
+        let deadline = Instant::now().checked_add(JOIN_TIMEOUT);
+        let accepted = self.ask_to_join(join).and_then(|()| {
+            while wait::block(self.as_fd(), false, deadline)? {
+                if let Some(me) = self.try_accepted()? {
+                    return Ok(me);
+                }
+            }
+            Err(Error::Timeout(JOIN_TIMEOUT))
+        });
+        match accepted {
+            Ok(me) => Ok(Group::new(self, me)),
+            Err(error) => Err(Box::new((self, error))),
+        }
+    }
+}
 
 /// A member of a group. One thread may send while another receives.
 ///
@@ -37,7 +62,7 @@ impl Group {
         Join::new(name).open()
     }
 
-    pub(super) fn new(connection: Connection, me: Process) -> Self {
+    fn new(connection: Connection, me: Process) -> Self {
         Self { connection, me, unseen: 0.into(), leaving: false.into(), left: false.into() }
     }
 

@@ -33,7 +33,8 @@ export!(
     fn cpg_membership_get(handle: Handle, group: Option<&Name>, room: Room<Address>, count: Length<i32>) -> Result {
         let (cpg, name) = (ALL.get(handle)?, given(group)?.bytes()?);
         let capacity = usize::try_from(count.stated()?).ok().filter(|stated| *stated > 0).unwrap_or(MEMBERS_MAX);
-        let members = cpg.seat.groups()?.into_iter().filter(|group| group.name == name).flat_map(|group| group.members);
+        let members =
+            cpg.membership.groups()?.into_iter().filter(|group| group.name == name).flat_map(|group| group.members);
         let members: Vec<_> = members.map(|process| Address::new(process, None)).collect();
         if members.len() > capacity {
             return Err(Code::NoSpace);
@@ -50,7 +51,7 @@ export!(
             (NAME_ONLY | EVERYONE, None) => None,
             _ => return Err(Code::InvalidParam),
         };
-        let mut groups = cpg.seat.groups()?;
+        let mut groups = cpg.membership.groups()?;
         groups.retain(|group| wanted.is_none_or(|name| name == group.name));
         let describe = |Listing { name, members }| {
             let members = if kind == NAME_ONLY { vec![Process::default()] } else { members };

@@ -1,0 +1,130 @@
+//! A host's config file: reading, checking and writing it, and finding the host in it.
+//!
+//! TOML and corosync.conf both become a tree, which one reader turns into a [`Document`], so both get the same
+//! checks, with errors that point into the user's own file. All of this blocks: on the disk, NSS or DNS.
+
+mod access;
+mod check;
+pub mod diagnostic;
+mod document;
+mod host;
+mod import;
+pub mod key;
+mod locate;
+mod read;
+mod syntax;
+#[cfg(test)]
+mod tests;
+mod tree;
+mod value;
+mod write;
+
+use std::net::SocketAddr;
+use std::path::{Path, PathBuf};
+
+use quorum::{Config, Settings};
+use totem::{Key, NodeId};
+
+pub use access::{Access, AllowedIds};
+pub use diagnostic::{Diagnostic, Error};
+pub use document::{DEFAULT_PORT, Document, Local, LocalAddress, QuorumTable, Transport, id_from_address};
+pub use import::Import;
+pub use locate::{Identity, Located};
+pub use value::{check_name, format_duration, parse_address, parse_duration};
+
+use diagnostic::Source;
+
+pub const DEFAULT_PATH: &str = "/etc/quorumd/quorumd.toml";
+pub const DEFAULT_KEY_PATH: &str = "/etc/quorumd/key";
+
+/// A config that has passed every check that needs nothing but the file.
+#[derive(Clone, Debug)]
+pub struct ConfigFile {
+    pub path: PathBuf,
+    pub document: Document,
+    pub warnings: Vec<Diagnostic>,
+    /// Of a corosync.conf: each key but the secret, with its value as written.
+    pub corosync_keys: Vec<(String, String)>,
+}
+
+impl ConfigFile {
+    /// Reads a TOML file, or a corosync.conf.
+    pub fn load(path: &Path) -> Result<Self, Error> {
+        Self::from_source(&Source::read(path)?)
+    }
+
+    /// As `load`, for text that is or will be at `path`.
+    pub fn parse(path: &Path, text: &str) -> Result<Self, Error> {
+        Self::from_source(&Source::new(path, text))
+    }
+
+    fn from_source(source: &Source) -> Result<Self, Error> {
+        let (document, places, mut warnings, corosync_keys) = if import::is_corosync_conf(&source.text) {
+            let mut import = Import::from_source(source)?;
+            import.document.key_file.get_or_insert_with(|| "authkey".into());
+            (import.document, import.places, import.notes, import.keys)
+        } else {
+            let read = syntax::parse(&source.text).and_then(|tree| read::document(&tree));
+            let (document, places) = read.map_err(|problem| source.error(problem))?;
+            (document, places, Vec::new(), Vec::new())
+        };
+        warnings.extend(source.cross_check(&document, &places)?);
+        Ok(Self { path: source.path.clone(), document, warnings, corosync_keys })
+    }
+
+    /// A relative `key_file` starts from the config's folder.
+    pub fn key_path(&self) -> PathBuf {
+        let written = self.document.key_file.as_deref().unwrap_or(Path::new(DEFAULT_KEY_PATH));
+        self.path.parent().unwrap_or(Path::new("")).join(written)
+    }
+
+    pub fn read_key(&self) -> Result<(Key, Vec<Diagnostic>), Error> {
+        key::read(&self.key_path())
+    }
+
+    /// Looks up the names in `[access]`. One that this host does not know gains nothing, and gets a warning.
+    pub fn access(&self) -> (AllowedIds, Vec<Diagnostic>) {
+        self.document.access.resolve(&self.path)
+    }
+
+    /// Finds this host's node: by `flag`, the id that it has stored, its addresses or its host name.
+    pub fn locate(&self, flag: Option<NodeId>, stored: Option<NodeId>) -> Result<Located, Error> {
+        locate::locate(&self.document, flag, stored, &host::ThisHost).map_err(|problem| problem.error_in(&self.path))
+    }
+
+    pub fn settings(&self, identity: &Identity) -> Settings {
+        let nodes = match &identity.local {
+            Some(spec) => [(identity.id, spec.clone())].into(),
+            None => self.document.nodes.clone(),
+        };
+        Settings { options: self.document.options(), listed: identity.local.is_none(), nodes }
+    }
+
+    pub fn node_config(&self, identity: &Identity, key: Key) -> Config {
+        let document = &self.document;
+        Config {
+            id: identity.id,
+            cluster_name: document.cluster_name.clone(),
+            key,
+            join_only: document.join_only,
+            port: document.port(),
+            multicast: document.group().map(|group| SocketAddr::new(group, document.port())),
+            settings: self.settings(identity),
+        }
+    }
+}
+
+/// A file that a daemon has accepted, with the names in `[access]` looked up.
+pub struct Loaded {
+    pub file: ConfigFile,
+    pub allowed: AllowedIds,
+}
+
+impl Loaded {
+    /// Also returns all that there is to warn of.
+    pub fn new(file: ConfigFile) -> (Self, Vec<String>) {
+        let (allowed, unknown) = file.access();
+        let warnings = file.warnings.iter().chain(&unknown).map(Diagnostic::one_line).collect();
+        (Self { file, allowed }, warnings)
+    }
+}

@@ -1,0 +1,55 @@
+//! `quorumctl add`: list a new node, and print the file for its host.
+
+use std::process::ExitCode;
+
+use quorum::Address;
+use quorumd_config::{self as config, DEFAULT_PATH};
+use quorumd_ipc::{NodeSpec, Report};
+
+use super::text::printable;
+use super::{Context, Outcome, change};
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// The new host's address or host name, one for each link
+    #[arg(required = true, value_name = "ADDRESS", value_parser = config::parse_address)]
+    addresses: Vec<Address>,
+    /// [default: one above the highest]
+    #[arg(long, value_parser = clap::value_parser!(u32).range(1..))]
+    id: Option<u32>,
+    #[arg(long, value_parser = config::check_name)]
+    name: Option<String>,
+    #[arg(long, default_value_t = 1)]
+    votes: u32,
+    /// It votes, but never leads and serves no groups
+    #[arg(long)]
+    witness: bool,
+    /// At an election the highest leads
+    #[arg(long, default_value_t = 0)]
+    priority: u32,
+}
+
+pub fn run(Args { addresses, id, name, votes, witness, priority }: Args, context: &Context) -> Outcome {
+    let mut client = context.connect()?;
+    let report = client.report()?;
+    let addresses: Vec<_> = addresses.iter().map(Address::to_string).collect();
+    let id = id.unwrap_or_else(|| id_for(&addresses, &report));
+    let added = client.add(NodeSpec { id, name, addresses, votes, witness, priority })?;
+    context.show(&added, || added.config.clone())?;
+    if !context.json {
+        context.note(&change::lines(&added.changes));
+        let key = printable(&report.cluster.key_file.to_string_lossy());
+        context
+            .note(&format!("on the new host: save this file as {DEFAULT_PATH}, copy {key} there, and start quorumd"));
+        context.note("a host that was in a cluster before needs `quorumctl reset` first");
+    }
+    Ok(ExitCode::SUCCESS)
+}
+
+/// The same command again means the same node, and prints its file again.
+fn id_for(addresses: &[String], report: &Report) -> u32 {
+    let same = report.nodes.iter().find(|node| node.listed && node.spec.addresses == addresses);
+    let above = report.nodes.last().and_then(|node| node.spec.id.checked_add(1));
+    let free = || (1..).find(|&id| report.node(id).is_none());
+    same.map(|node| node.spec.id).or(above).or_else(free).unwrap_or(1)
+}

@@ -1,0 +1,139 @@
+//! What to run next, for each cause.
+
+use std::collections::BTreeMap;
+
+use quorumd_ipc::Report;
+use serde::Serialize;
+
+use crate::text::nodes;
+
+const REJOIN: &str = "systemctl stop quorumd && quorumctl reset && systemctl start quorumd";
+const ADD: &str = "quorumctl add --help";
+
+#[derive(PartialEq, Serialize)]
+pub struct Step {
+    pub text: String,
+    pub command: String,
+}
+
+fn step(text: impl Into<String>, command: impl Into<String>) -> Step {
+    Step { text: text.into(), command: command.into() }
+}
+
+/// The safe steps come first.
+pub fn steps(report: &Report, stalled: bool) -> Vec<Step> {
+    let mut by_cause: BTreeMap<&str, Vec<u32>> = BTreeMap::new();
+    for node in &report.nodes {
+        node.absence.iter().for_each(|absence| by_cause.entry(&absence.cause).or_default().push(node.spec.id));
+    }
+    let misaddressed = report.ignored.iter().filter(|ignored| ignored.reason.cause == "misaddressed");
+    by_cause.extend(misaddressed.filter_map(|ignored| Some(("misaddressed", vec![ignored.claimed_id?]))));
+    let duplicates = report.ignored.iter().filter(|ignored| ignored.reason.cause == "duplicate_id");
+    for id in duplicates.filter_map(|ignored| ignored.claimed_id) {
+        by_cause.entry("duplicate_id").or_insert(vec![id]);
+    }
+    let own = "This host was paused, swapping or overloaded lately. See how often:";
+    let mut steps = Vec::from_iter(stalled.then(|| step(own, "quorumctl history")));
+    steps.extend(by_cause.iter().filter_map(|(cause, ids)| for_absence(cause, ids, report)));
+    if !report.file_differences.is_empty() {
+        steps.push(step(
+            "See what applying this host's file would change; if nothing, edit the file to match the cluster:",
+            "quorumctl reload --dry-run",
+        ));
+    }
+    if report.disk_sick {
+        steps.push(step("Free or repair this host's state disk; the log has the error:", "journalctl -u quorumd -e"));
+    }
+    steps.extend(report.obstacle.as_ref().and_then(|obstacle| for_obstacle(&obstacle.cause, report)));
+    if steps.is_empty() {
+        steps.push(step("Nothing needs doing. To see what happened earlier:", "quorumctl history"));
+    }
+    steps
+}
+
+fn for_absence(cause: &str, ids: &[u32], report: &Report) -> Option<Step> {
+    let them = nodes(ids);
+    Some(match cause {
+        "stopped" => step(format!("Start the daemon on {them}:"), "systemctl start quorumd"),
+        "silent" | "never_heard" => step(
+            format!("On {them}, see whether the daemon runs; if it does, check the network and firewalls:"),
+            "quorumctl why",
+        ),
+        "one_way" => step(format!("On {them}, look for a firewall that drops UDP from this host:"), "nft list ruleset"),
+        "lossy" | "backing_off" => {
+            step(format!("On {them}, look for stalls, and check its network for loss:"), "quorumctl history")
+        }
+        "no_address" => {
+            step(format!("Give {them} an address, or a name that resolves here, and then:"), "quorumctl reload")
+        }
+        "wrong_key" => step(
+            format!(
+                "Copy the cluster's key file to each host that has another ({them}, or this one). After a rotation, only \
+                 the host where `key rotate` ran has the current file. Then, where you copied it:"
+            ),
+            "systemctl restart quorumd",
+        ),
+        "wrong_cluster" => step(
+            format!(
+                "This cluster is {:?}. On {them}, compare the name, and correct it or the port:",
+                report.cluster.name
+            ),
+            format!("quorumctl check {}", quorumd_config::DEFAULT_PATH),
+        ),
+        "misaddressed" => step(
+            format!("Compare the addresses in this host's file with those on {them}:"),
+            format!("quorumctl check {}", quorumd_config::DEFAULT_PATH),
+        ),
+        "wrong_version" => step(
+            format!("This host runs {}. Install the same release on {them}:", env!("CARGO_PKG_VERSION")),
+            "quorumd --version",
+        ),
+        "duplicate_id" => step(
+            format!("Two daemons run as {them}. Stop the wrong one, and give it an id of its own:"),
+            "systemctl stop quorumd",
+        ),
+        "in_another_ring" => step(format!("If that lasts, ask {them} whom it cannot reach:"), "quorumctl why"),
+        "founded_apart" | "forced_apart" => step(
+            format!(
+                "Choose which side to keep, this one or that of {them}. Each host of the other must forget its state:"
+            ),
+            REJOIN,
+        ),
+        "removed" => step(
+            format!("Take {them} out of every host's file. To have it back instead, reset it there, and add it again:"),
+            ADD,
+        ),
+        "not_listed" => step(format!("Stop the daemon on {them}, or add it to the cluster:"), ADD),
+        _ => return None,
+    })
+}
+
+fn for_obstacle(cause: &str, report: &Report) -> Option<Step> {
+    // A node that is heard is running, and may have quorum on its side.
+    let unheard = ["stopped", "silent", "never_heard", "no_address", "removed"];
+    let mut absences = report.nodes.iter().filter_map(|node| node.absence.as_ref());
+    let may_be_off = absences.all(|absence| unheard.contains(&absence.cause.as_str())) && report.ignored.is_empty();
+    Some(match cause {
+        "too_few_votes" | "tie_breaker_absent" | "unfinished_change" | "no_state"
+            if may_be_off && report.status.total_votes > 0 =>
+        {
+            step(
+                "Last resort, ONLY if every absent node is powered off, or else both sides may have quorum:",
+                format!("quorumctl expected-votes {} --force", report.status.total_votes),
+            )
+        }
+        "wait_for_all" if may_be_off => {
+            step("To stop waiting, ONLY if every absent node is powered off:", "quorumctl unblock")
+        }
+        "sick_disks" => {
+            step("On those nodes, free or repair the state disk; the log has the error:", "journalctl -u quorumd -e")
+        }
+        "join_only" | "not_listed" => {
+            step("On a node that has quorum, check that this one was added:", "quorumctl status")
+        }
+        "just_started" | "forming" => step("This passes by itself within one timeout:", "quorumctl wait"),
+        "lease_lapsed" => step("See who stopped answering, or whether this daemon stalled:", "quorumctl history"),
+        "stopping" => step("Once it has stopped, start it again:", "systemctl start quorumd"),
+        _ => return None,
+    })
+}

@@ -1,0 +1,7 @@
+//! Local clients: the socket, and the three protocols that are spoken on it.
+
+mod answer;
+mod corosync;
+pub(crate) mod groups;
+pub mod json;
+pub(crate) mod listener;

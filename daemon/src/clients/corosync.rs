@@ -1,0 +1,233 @@
+//! What corosync's clients need of the daemon, beyond quorum and groups. It runs on the server's thread.
+
+mod facts;
+mod keys;
+mod map;
+mod orders;
+mod shutdown;
+
+use std::cell::{Cell, RefCell};
+use std::collections::BTreeMap;
+use std::rc::Rc;
+use std::sync::Arc;
+use std::time::Duration;
+
+use quorum::Request;
+use quorumd_config::Loaded;
+use quorumd_ipc::corosync::{Ask, KeyChange, Notice, Topic, Value};
+use quorumd_ipc::{Refusal, RefusalKind};
+use serde_json::json;
+use tokio::sync::{Mutex, Notify, watch};
+use tokio::time::{Instant, sleep};
+use totem::NodeId;
+use tracing::warn;
+
+use crate::clients::answer::Refused;
+use crate::handle::{Change, Command, NodeHandle};
+use facts::Facts;
+use map::Map;
+use orders::Orders;
+use shutdown::Ballot;
+
+/// How long a client's many questions, one for each node, share one report.
+const FACTS_KEEP: Duration = Duration::from_millis(100);
+const GROUPS_PATIENCE: Duration = Duration::from_millis(300);
+/// `pcs quorum unblock` sets it.
+const UNBLOCK_KEY: &str = "quorum.cancel_wait_for_all";
+
+struct Listener {
+    topic: Option<Topic>,
+    tell: Box<dyn Fn(&Notice)>,
+}
+
+/// What the map was last derived from.
+struct Basis {
+    facts: Rc<Facts>,
+    loaded: Arc<Loaded>,
+    at: Instant,
+}
+
+pub struct Service {
+    handle: NodeHandle,
+    config: watch::Receiver<Arc<Loaded>>,
+    map: RefCell<Map>,
+    /// The lock keeps two updates in order.
+    basis: Mutex<Option<Basis>>,
+    stale: Cell<bool>,
+    became_stale: Notify,
+    /// How often each node has joined since this daemon started.
+    joins: RefCell<BTreeMap<NodeId, u32>>,
+    listeners: RefCell<BTreeMap<u64, Listener>>,
+    last_listener: Cell<u64>,
+    ballot: Ballot,
+    orders: Orders,
+}
+
+/// A listener, which ends on drop.
+pub struct Listening<'a> {
+    service: &'a Service,
+    pub number: u64,
+}
+
+impl Drop for Listening<'_> {
+    fn drop(&mut self) {
+        self.service.listeners.borrow_mut().remove(&self.number);
+        self.service.ballot.cast(self.number, true);
+    }
+}
+
+impl Service {
+    pub fn new(handle: NodeHandle, config: watch::Receiver<Arc<Loaded>>) -> Self {
+        Self {
+            map: RefCell::default(),
+            basis: Mutex::default(),
+            stale: true.into(),
+            became_stale: Notify::new(),
+            joins: RefCell::new(handle.status().0.ring.ids().map(|id| (id, 1)).collect()),
+            listeners: RefCell::default(),
+            last_listener: 0.into(),
+            ballot: Ballot::default(),
+            orders: Orders::new(handle.clone()),
+            handle,
+            config,
+        }
+    }
+
+    pub fn observe(&self, change: &Change) {
+        match change {
+            Change::Status { joined, .. } => {
+                joined.iter().for_each(|id| *self.joins.borrow_mut().entry(*id).or_default() += 1);
+            }
+            Change::Settings(_) | Change::Missed => {}
+            Change::Note { from, note } => return self.orders.receive(*from, note),
+            _ => return,
+        }
+        self.stale.set(true);
+        self.became_stale.notify_one();
+    }
+
+    /// Keeps the map current for as long as a client tracks it. Otherwise it is updated only when it is read.
+    pub async fn run(&self) {
+        let mut config = self.config.clone();
+        loop {
+            tokio::select! {
+                () = self.became_stale.notified() => {}
+                Ok(()) = config.changed() => {}
+            }
+            if !self.listening_to(Topic::Keys).is_empty() && self.facts(Duration::MAX).await.is_err() {
+                return;
+            }
+        }
+    }
+
+    /// Whether a client has admitted this user or one of these groups, as Pacemaker does for its own daemons.
+    pub fn grants(&self, uid: u32, gids: &[u32]) -> bool {
+        let map = self.map.borrow();
+        let granted = |kind, id: &u32| map.get(&format!("uidgid.{kind}.{id}")) == Some(&1u8.into());
+        granted("uid", &uid) || gids.iter().any(|gid| granted("gid", gid))
+    }
+
+    pub fn listen(&self, tell: impl Fn(&Notice) + 'static) -> Listening<'_> {
+        self.last_listener.update(|last| last + 1);
+        let number = self.last_listener.get();
+        self.listeners.borrow_mut().insert(number, Listener { topic: None, tell: Box::new(tell) });
+        Listening { service: self, number }
+    }
+
+    fn listening_to(&self, topic: Topic) -> Vec<u64> {
+        self.listeners.borrow().iter().filter(|(_, it)| it.topic == Some(topic)).map(|(number, _)| *number).collect()
+    }
+
+    fn tell(&self, to: &[u64], notice: &Notice) {
+        let listeners = self.listeners.borrow();
+        to.iter().filter_map(|number| listeners.get(number)).for_each(|listener| (listener.tell)(notice));
+    }
+
+    fn tell_changes(&self, changes: impl IntoIterator<Item = KeyChange>) {
+        let to = self.listening_to(Topic::Keys);
+        changes.into_iter().for_each(|change| self.tell(&to, &Notice::Key(change)));
+    }
+
+    /// Brings the map up to date on the way. Only the links' health can be as old as `max_age`.
+    async fn facts(&self, max_age: Duration) -> Result<Rc<Facts>, Refused> {
+        let mut basis = self.basis.lock().await;
+        let loaded = self.config.borrow().clone();
+        let reloaded = basis.as_ref().is_some_and(|basis| !Arc::ptr_eq(&basis.loaded, &loaded));
+        if let Some(basis) = basis.as_ref().filter(|it| !self.stale.get() && !reloaded && it.at.elapsed() < max_age) {
+            return Ok(basis.facts.clone());
+        }
+        // Until this is done there is no basis, in case the client that asked goes away meanwhile.
+        *basis = None;
+        self.stale.set(false);
+        let facts = Rc::new(Facts::gather(&self.handle).await?);
+        let keys = keys::derive(&facts, &loaded, &self.joins.borrow());
+        self.tell_changes(self.map.borrow_mut().derive(keys, reloaded));
+        *basis = Some(Basis { facts: facts.clone(), loaded, at: Instant::now() });
+        Ok(facts)
+    }
+
+    async fn map(&self) -> Result<&RefCell<Map>, Refused> {
+        self.facts(Duration::MAX).await.map(|_| &self.map)
+    }
+
+    /// Tells whether the key was there.
+    async fn write(
+        &self,
+        key: String,
+        edit: impl FnOnce(Option<&Value>) -> Result<Option<Value>, Refusal>,
+    ) -> Result<bool, Refused> {
+        let mut map = self.map().await?.borrow_mut();
+        let existed = map.get(&key).is_some();
+        self.tell_changes(map.write(key, edit)?);
+        Ok(existed)
+    }
+
+    pub async fn answer(&self, ask: Ask) -> Result<serde_json::Value, Refused> {
+        Ok(match ask {
+            Ask::Hello => json!(self.handle.status().0.node_id.get()),
+            Ask::Subscribe { listener, topic } => {
+                let revision = self.map().await?.borrow().revision();
+                let unknown = || RefusalKind::TooSlow.because("that listener has been disconnected");
+                self.listeners.borrow_mut().get_mut(&listener).ok_or_else(unknown)?.topic = topic;
+                if topic.is_none() {
+                    self.ballot.cast(listener, true);
+                }
+                json!(revision)
+            }
+            Ask::Get { key } => json!(self.map().await?.borrow().get(&key)),
+            Ask::Keys { prefix } => json!(self.map().await?.borrow().entries(&prefix)),
+            Ask::Set { key, value } if key == UNBLOCK_KEY && value == 1u8.into() => {
+                json!(self.handle.request(Request::Unblock).await.map(drop)?)
+            }
+            Ask::Set { key, value } => json!(self.write(key, |_| Ok(Some(value))).await.map(drop)?),
+            Ask::Delete { key } => json!(self.write(key, |_| Ok(None)).await?),
+            Ask::Step { key, by } => json!(self.write(key, |old| old.map(|old| map::step(old, by)).transpose()).await?),
+            Ask::Node { id } => json!(self.facts(FACTS_KEEP).await?.node(id)),
+            Ask::Seen => {
+                let facts = self.facts(Duration::MAX).await?;
+                let joins = self.joins.borrow();
+                json!(Vec::from_iter(
+                    facts.shown().filter(|node| joins.contains_key(&node.id)).map(|node| node.id.get())
+                ))
+            }
+            Ask::AwaitGroups => json!(self.await_groups().await?),
+            Ask::ExpectedVotes { votes } => {
+                let answer = self.handle.request(Request::SetExpectedVotes { votes, force: false }).await;
+                // The client gets only a number, so the reason must go here.
+                json!(answer.map(drop).inspect_err(|why| warn!("refused to set expected votes to {votes}: {why}"))?)
+            }
+            Ask::Shutdown { urgency, listener } => json!(self.try_shutdown(urgency, listener).await?),
+            Ask::Vote { listener, agrees } => json!(self.ballot.cast(listener, agrees)),
+            Ask::Kill { id, reason } => json!(self.orders.kill(id, reason)),
+            Ask::Reload => json!(self.handle.reload(false).await.map(|_| self.orders.reload_others())?),
+        })
+    }
+
+    async fn await_groups(&self) -> Result<(), Refused> {
+        let give_up = Instant::now() + GROUPS_PATIENCE;
+        while !self.handle.ask(Command::GroupsSettled).await? && Instant::now() < give_up {
+            sleep(Duration::from_millis(1)).await;
+        }
+        Ok(())
+    }
+}

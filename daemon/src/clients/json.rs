@@ -1,0 +1,110 @@
+//! The client socket. It runs on a thread of its own, so no client can delay the ring.
+
+mod access;
+mod attrs;
+mod changes;
+mod connection;
+mod corosync;
+mod holders;
+mod hub;
+mod inbox;
+mod outbox;
+
+use std::io;
+use std::os::fd::OwnedFd;
+use std::rc::Rc;
+use std::sync::Arc;
+use std::time::Duration;
+
+use quorumd_config::Loaded;
+use tokio::net::UnixListener;
+use tokio::sync::{Semaphore, mpsc, watch};
+use tokio::task::{self, LocalSet};
+
+use crate::handle::{Change, NodeHandle};
+use crate::storage::history::Archive;
+use access::{Accounts, Peer};
+use holders::Holders;
+use hub::Hub;
+pub use inbox::parse_request;
+
+/// How many requests of users who may only read can be with the protocol thread at once. A report or a listing
+/// counts as `LARGE_READ` of them.
+const GUEST_READS: usize = 128;
+const LARGE_READ: u32 = 48;
+
+pub struct Setup {
+    pub listener: std::os::unix::net::UnixListener,
+    pub handle: NodeHandle,
+    pub changes: mpsc::Receiver<Change>,
+    pub config: watch::Receiver<Arc<Loaded>>,
+    /// From `PageWriter::create`.
+    pub page: OwnedFd,
+    pub history: Archive,
+    /// Shared with holders; without it, none is accepted.
+    pub holder_lock: io::Result<std::fs::File>,
+}
+
+/// What all connections share.
+struct Server {
+    handle: NodeHandle,
+    hub: Hub,
+    config: watch::Receiver<Arc<Loaded>>,
+    page: OwnedFd,
+    history: Archive,
+    holders: Rc<Holders>,
+    accounts: Accounts,
+    corosync: crate::clients::corosync::Service,
+    guest_reads: Semaphore,
+}
+
+/// Serves clients until the protocol thread ends.
+pub fn run(Setup { listener, handle, changes, config, page, history, holder_lock }: Setup) -> io::Result<()> {
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    let (hub, accounts) = (Hub::new(handle.clone(), changes), Accounts::new()?);
+    let corosync = crate::clients::corosync::Service::new(handle.clone(), config.clone());
+    let holders = Holders::new(handle.clone(), holder_lock);
+    let server = Rc::new(Server {
+        handle,
+        hub,
+        config,
+        page,
+        history,
+        holders,
+        accounts,
+        corosync,
+        guest_reads: Semaphore::new(GUEST_READS),
+    });
+    listener.set_nonblocking(true)?;
+    LocalSet::new().block_on(&runtime, async {
+        task::spawn_local(accept(UnixListener::from_std(listener)?, server.clone()));
+        let shared = server.clone();
+        task::spawn_local(async move { shared.corosync.run().await });
+        server.hub.run(|change| server.corosync.observe(change)).await;
+        // The last answers are ready: let their connections send them.
+        tokio::time::sleep(Duration::from_millis(1)).await;
+        Ok(())
+    })
+}
+
+async fn accept(listener: UnixListener, server: Rc<Server>) {
+    let mut failing = false;
+    loop {
+        match listener.accept().await {
+            Ok((stream, _)) => {
+                failing = false;
+                if let Ok(peer) = Peer::of(&stream) {
+                    task::spawn_local(connection::serve(server.clone(), stream, peer));
+                    // It is counted before the next is accepted, and a crowd at the door delays no change.
+                    task::yield_now().await;
+                }
+            }
+            Err(error) => {
+                if !std::mem::replace(&mut failing, true) {
+                    tracing::warn!("cannot accept a client: {error}");
+                }
+                tokio::time::sleep(Duration::from_millis(50)).await;
+            }
+        }
+    }
+}

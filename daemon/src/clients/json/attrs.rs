@@ -1,0 +1,54 @@
+//! Requests about attributes.
+
+use quorum::{AttrWrite, Condition, Reply, Request};
+use quorumd_ipc::{self as ipc, Found, Listing, RefusalKind, Written};
+
+use crate::clients::answer::Refused;
+use crate::handle::NodeHandle;
+use crate::view;
+
+pub async fn get(handle: &NodeHandle, key: String, stale: bool) -> Result<Found, Refused> {
+    let Reply::Attr(attr) = handle.request(Request::Get { key: key.clone(), stale }).await? else {
+        return Err(Refused::unexpected_reply());
+    };
+    Ok(Found { attr: attr.map(|attr| view::attr(key, &attr)) })
+}
+
+pub async fn list(handle: &NodeHandle, prefix: &str, stale: bool) -> Result<Listing, Refused> {
+    let Reply::Attrs(attrs) = handle.request(Request::List { stale }).await? else {
+        return Err(Refused::unexpected_reply());
+    };
+    let wanted = attrs.range(prefix.to_owned()..).take_while(|(key, _)| key.starts_with(prefix));
+    Ok(Listing { attrs: wanted.map(|(key, attr)| view::attr(key.clone(), attr)).collect() })
+}
+
+/// Also gives the revision up to which the listing covers every change.
+pub async fn list_for_watch(handle: &NodeHandle, prefix: &str) -> Result<(Listing, u64), Refused> {
+    match list(handle, prefix, false).await {
+        // A stale copy may hold a write that is never committed, which a change with a lower revision then undoes.
+        Err(Refused(refusal)) if refusal.kind == RefusalKind::NoQuorum => Ok((list(handle, prefix, true).await?, 0)),
+        listing => listing.map(|listing| {
+            let newest = listing.attrs.iter().map(|attr| attr.revision).max();
+            (listing, newest.unwrap_or(0))
+        }),
+    }
+}
+
+pub async fn write(
+    handle: &NodeHandle,
+    key: String,
+    value: Option<String>,
+    only_if: ipc::Condition,
+) -> Result<Written, Refused> {
+    let only_if = match only_if {
+        ipc::Condition::Always => Condition::Always,
+        ipc::Condition::Absent => Condition::Absent,
+        ipc::Condition::Value(value) => Condition::Value(value.into()),
+        ipc::Condition::Revision(revision) => Condition::Revision(revision),
+    };
+    let write = AttrWrite { key, value: value.map(Into::into), only_if };
+    let Reply::Written { revision } = handle.request(Request::Write(write)).await? else {
+        return Err(Refused::unexpected_reply());
+    };
+    Ok(Written { revision })
+}

@@ -1,0 +1,34 @@
+//! A connection of the compatibility library for corosync's clients.
+
+use std::os::fd::AsFd;
+use std::rc::Rc;
+
+use quorumd_ipc::RefusalKind;
+use quorumd_ipc::corosync::{Answer, Call};
+
+use super::Server;
+use super::outbox::Outbox;
+use crate::clients::answer::{Refused, line};
+
+/// Returns whether the connection goes on.
+pub async fn serve(server: &Server, outbox: &Rc<Outbox>, call: Call) -> Result<bool, Refused> {
+    match call {
+        Call::Ask(ask) => {
+            server.hub.catch_up().await;
+            outbox.answer(line(&Answer { ok: server.corosync.answer(ask).await? }));
+            Ok(true)
+        }
+        Call::Listen => {
+            let sink = outbox.clone();
+            let listening = server.corosync.listen(move |notice| sink.share(&line(notice)));
+            outbox.answer(line(&Answer { ok: listening.number }));
+            outbox.linger();
+            std::future::pending().await
+        }
+        Call::OtherEnd => {
+            outbox.is_sent().await;
+            let sent = outbox.answer_with(line(&Answer { ok: () }), outbox.stream.as_fd());
+            sent.then_some(false).ok_or_else(|| RefusalKind::Busy.because("cannot pass a descriptor just now").into())
+        }
+    }
+}

@@ -1,0 +1,127 @@
+//! Reads this host's file again and applies it, on a thread that may wait for the disk.
+
+use std::io;
+use std::sync::Arc;
+
+use quorum::{Address, Answer, Config, Refusal, RefusalKind, Reply, Request};
+use quorumd_config::{ConfigFile, Loaded, Located};
+use tokio::sync::{mpsc, watch};
+use tracing::{info, warn};
+
+use crate::handle::{Command, NodeHandle, Reload};
+use crate::net::own_addresses;
+use crate::os::threads;
+
+pub struct Reloader {
+    handle: NodeHandle,
+    started: Config,
+    first: Arc<Loaded>,
+    loaded: watch::Sender<Arc<Loaded>>,
+    /// This host's own, as the sockets have them.
+    addresses: Vec<Address>,
+}
+
+impl Reloader {
+    pub fn spawn(
+        started: Config,
+        first: Loaded,
+        handle: NodeHandle,
+        mut orders: mpsc::Receiver<Reload>,
+    ) -> io::Result<watch::Receiver<Arc<Loaded>>> {
+        let first = Arc::new(first);
+        let (loaded, latest) = watch::channel(first.clone());
+        let mut reloader = Self { handle, addresses: own_addresses(&started), started, first, loaded };
+        threads::spawn("reload", move || {
+            while let Some(Reload { dry_run, answer: asker }) = orders.blocking_recv() {
+                let answer = reloader.reload(dry_run, asker.is_none());
+                match &answer {
+                    _ if dry_run => {}
+                    Ok(Reply::Done(lines)) if !lines.is_empty() => info!("reloaded: {}", lines.join("; ")),
+                    Ok(_) => info!("reloaded: nothing changes"),
+                    Err(refusal) => warn!("the reload failed: {refusal}"),
+                }
+                if let Some(asker) = asker {
+                    let _ = asker.send(answer);
+                }
+            }
+        })?;
+        Ok(latest)
+    }
+
+    fn reload(&mut self, dry_run: bool, by_signal: bool) -> Answer {
+        let file = ConfigFile::load(&self.first.file.path).map_err(|error| invalid(error.one_line()))?;
+        let config = match file.locate(None, Some(self.started.id)).map_err(|error| invalid(error.one_line()))? {
+            Located::Found(identity) => file.node_config(&identity, self.started.key.clone()),
+            Located::NotYet(why) => return Err(invalid(why)),
+        };
+        if config.cluster_name != self.started.cluster_name {
+            let (old, new) = (&self.started.cluster_name, &config.cluster_name);
+            return Err(invalid(format!("this host is in cluster {old:?}, not {new:?}; a cluster cannot be renamed")));
+        }
+        let handle = self.handle.clone();
+        let ask = |dry_run| -> Answer {
+            let request = Request::Reload { settings: config.settings.clone(), dry_run, by_signal };
+            handle.ask_blocking(|answer| Command::Request(request, answer))?
+        };
+        // What is this host's alone applies without quorum: it may need its new address to regain it.
+        let is_sound = |answer: &Answer| {
+            answer
+                .as_ref()
+                .err()
+                .is_none_or(|refusal| matches!(refusal.kind, RefusalKind::NoQuorum | RefusalKind::Unknown))
+        };
+        let addresses = own_addresses(&config);
+        if !dry_run && addresses != self.addresses && is_sound(&ask(true)) {
+            handle.send_blocking(Command::Rebind(addresses.clone()))?;
+            self.addresses = addresses;
+        }
+        let answer = ask(dry_run);
+        let mut notes = self.local_changes(&file, &config);
+        notes.extend(self.key_trouble(&file));
+        let (loaded, warnings) = Loaded::new(file);
+        notes.extend(warnings);
+        if !dry_run && is_sound(&answer) {
+            self.loaded.send_replace(Arc::new(loaded));
+        }
+        answer.map(|reply| match reply {
+            Reply::Done(lines) => Reply::Done([lines, notes].concat()),
+            other => other,
+        })
+    }
+
+    /// A reload never changes the key, but the next start would meet this.
+    fn key_trouble(&self, file: &ConfigFile) -> Option<String> {
+        let id = match file.read_key() {
+            Ok((key, _)) => key.id(),
+            Err(error) => return Some(error.one_line()),
+        };
+        let is_new = id != self.started.key.id() && id != self.handle.ask_blocking(Command::Report).ok()?.key;
+        let path = file.key_path();
+        is_new.then(|| {
+            format!("{} holds a key that is not in use; `quorumctl key rotate` changes the key", path.display())
+        })
+    }
+
+    fn local_changes(&self, file: &ConfigFile, new: &Config) -> Vec<String> {
+        let (old, first) = (&self.started, &self.first.file);
+        let fixed = [
+            ("port", old.port != new.port),
+            ("transport", old.multicast.is_some() != new.multicast.is_some()),
+            ("multicast_group", old.multicast.zip(new.multicast).is_some_and(|(old, new)| old.ip() != new.ip())),
+            ("key_file", first.key_path() != file.key_path()),
+            ("join_only", old.join_only != new.join_only),
+            ("[metrics]", first.document.metrics != file.document.metrics),
+        ];
+        let changed = fixed.into_iter().filter(|(_, differs)| *differs);
+        let mut lines: Vec<_> =
+            changed.map(|(key, _)| format!("{key} takes effect only when this daemon restarts")).collect();
+        if self.loaded.borrow().file.document.access != file.document.access {
+            lines.push("[access] changes on this host".to_owned());
+        }
+        lines
+    }
+}
+
+fn invalid(why: String) -> Refusal {
+    Refusal { kind: RefusalKind::Invalid, message: format!("{why} (nothing was changed)") }
+}

@@ -1,0 +1,1 @@
+"""What the lab's scripts share: networks, clusters, containers and the scenario language."""
