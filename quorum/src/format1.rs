@@ -326,3 +326,30 @@ struct Incarnation(
     #[serde(with = "postcard::fixint::le")]
     u64,
 );
+
+#[cfg(test)]
+mod tests {
+    use std::fs;
+
+    use totem::codec;
+
+    use crate::{Stored, journal, stored};
+
+    /// What the current types skipped as unknown would be missing when they write the entry again.
+    #[test]
+    fn no_field_is_lost_in_any_folder_that_format_1_wrote() {
+        for (cluster, hosts) in [("rotated", 4), ("forced", 3), ("rotating", 3)] {
+            for host in 1..=hosts {
+                let path = format!("../daemon/tests/format1/{cluster}/{host}/state/state");
+                let file = fs::read(&path).unwrap();
+                let contents = journal::read(&file).unwrap();
+                assert!(Stored::from_journal(&contents).unwrap().is_migrated(), "{path}");
+                for entry in contents.entries {
+                    let converted = super::convert(entry).unwrap();
+                    let current: stored::Entry<'_> = codec::decode(&converted).unwrap();
+                    assert!(current.encode() == converted, "{path}");
+                }
+            }
+        }
+    }
+}

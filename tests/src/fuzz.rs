@@ -95,16 +95,17 @@ impl Fuzzer {
 }
 
 impl Meddler for Fuzzer {
-    fn forge_packet(&mut self, packet: &[u8]) -> Option<Vec<u8>> {
+    fn forge_packets(&mut self, packet: &[u8]) -> Option<Vec<Vec<u8>>> {
         if self.target == Target::StateFile || self.rng.u32(..self.rarity) > 0 {
             return None;
         }
-        let mut packet = packet.to_vec();
+        let mut mutant = packet.to_vec();
         if self.target == Target::InsideTheSeal {
-            return self.reseal(packet);
+            mutant = self.reseal(mutant)?;
+        } else {
+            mutate(&mut self.rng, &mut mutant, &NUMBERS);
         }
-        mutate(&mut self.rng, &mut packet, &NUMBERS);
-        Some(packet)
+        Some(vec![mutant, packet.to_vec()])
     }
 
     fn forge_state(&mut self, file: &[u8]) -> Option<Stored> {

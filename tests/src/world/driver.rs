@@ -273,11 +273,13 @@ impl World {
         self.counts.packets += 1;
         self.counts.bytes += bytes.len() as u64;
         self.note(Detail::Packets, Some(from), || format!("-> {} {} bytes", to.ip(), bytes.len()));
-        if let Some(bytes) = &self.meddler.as_mut().and_then(|meddler| meddler.forge_packet(bytes)) {
+        let Some(forged) = self.meddler.as_mut().and_then(|meddler| meddler.forge_packets(bytes)) else {
+            return self.cluster.network.send(datagram, self.cluster.now, &mut self.rng, &mut self.agenda);
+        };
+        for bytes in &forged {
             let forged = Datagram { bytes, ..datagram };
             self.cluster.network.send(forged, self.cluster.now, &mut self.rng, &mut self.agenda);
         }
-        self.cluster.network.send(datagram, self.cluster.now, &mut self.rng, &mut self.agenda);
     }
 
     fn tell(&mut self, id: NodeId, event: &Event) -> Verdict {

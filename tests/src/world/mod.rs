@@ -73,8 +73,8 @@ impl AddAssign for Counts {
 
 /// Feeds nodes with what no node wrote.
 pub trait Meddler {
-    /// A packet to send just ahead of this one.
-    fn forge_packet(&mut self, packet: &[u8]) -> Option<Vec<u8>>;
+    /// The packets to send in place of this one.
+    fn forge_packets(&mut self, packet: &[u8]) -> Option<Vec<Vec<u8>>>;
     /// The state to start from, in place of this file's.
     fn forge_state(&mut self, file: &[u8]) -> Option<Stored>;
 }

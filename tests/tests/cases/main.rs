@@ -1,5 +1,6 @@
 //! Small cases that scenario files cannot express: faults in the middle of a step, sick disks, slow paths.
 
+mod newer_version;
 mod record;
 mod rings;
 
