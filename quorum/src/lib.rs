@@ -24,6 +24,7 @@ mod saver;
 mod status;
 mod stored;
 mod tally;
+mod timing;
 mod upkeep;
 mod writes;
 

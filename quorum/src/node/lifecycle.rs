@@ -2,12 +2,17 @@
 
 use totem::BootTime;
 
-use super::Node;
+use super::situation::Situation;
+use super::view::RingView;
+use crate::electorate::Electorate;
 use crate::record::Stamp;
-use crate::{Event, Exit};
+use crate::rules::Rules;
+use crate::saver::Saver;
+use crate::{Exit, timing};
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Phase {
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+enum Phase {
+    #[default]
     Running,
     /// Still quorate, while the ring moves the tie-breaker or takes this node's votes out of the count.
     HandingOn {
@@ -21,88 +26,92 @@ pub enum Phase {
     Ended,
 }
 
-impl Node {
-    /// Begins a clean stop, which ends in `Event::Exit`.
-    pub fn handle_stop(&mut self, now: BootTime) {
-        self.input(now, |node| {
-            if node.phase == Phase::Running {
-                node.electorate.stopping = true;
-                node.phase = Phase::HandingOn { until: now + node.totem.timeout() * 2 };
-            }
-        });
+#[derive(Default)]
+pub struct Lifecycle {
+    phase: Phase,
+}
+
+impl Lifecycle {
+    pub fn is_handing_on(&self) -> bool {
+        matches!(self.phase, Phase::HandingOn { .. })
     }
 
-    pub(super) fn is_withdrawn(&self) -> bool {
+    pub fn is_withdrawn(&self) -> bool {
         matches!(self.phase, Phase::Withdrawn { .. } | Phase::Ended)
     }
 
-    fn has_something_to_hand_on(&self, now: BootTime) -> bool {
-        let (rules, me) = (&self.view.rules, self.config.id);
-        let downscales = rules.roll.options.allow_downscale && rules.roll.votes_of(me) > 0;
-        let unfinished = rules.next.is_some() || rules.fingerprint != self.announced.fingerprint;
-        let holds_tie = rules.rolls().any(|roll| roll.tie_breaker == Some(me));
-        let in_company = self.view.ring.members.len() > 1;
-        in_company && self.is_quorate(now) && (downscales || holds_tie || (unfinished && rules.founded))
+    pub fn has_ended(&self) -> bool {
+        self.phase == Phase::Ended
     }
 
-    pub(super) fn finish_handing_on(&mut self, now: BootTime) {
-        if let Phase::HandingOn { .. } = self.phase {
-            self.withdraw(now, Exit::Stopped);
+    pub fn begin_stop(&mut self, situation: Situation, electorate: &mut Electorate) {
+        if self.phase == Phase::Running {
+            electorate.stopping = true;
+            self.phase = Phase::HandingOn { until: situation.now + timing::handover_limit(situation.timeout) };
         }
     }
 
-    pub(super) fn withdraw(&mut self, now: BootTime, exit: Exit) {
-        if self.phase == Phase::Ended || matches!(self.phase, Phase::Withdrawn { exit: Exit::Removed, .. }) {
+    /// Withdraws once nothing is left to hand on, or time is up. `committed` are the last rules known to be so.
+    pub fn tend_handover(&mut self, situation: Situation, view: &RingView, committed: &Rules) {
+        if let Phase::HandingOn { until } = self.phase
+            && (situation.now >= until || !situation.quorate || !has_something_to_hand_on(view, committed))
+        {
+            self.finish_handover(situation);
+        }
+    }
+
+    pub fn finish_handover(&mut self, situation: Situation) {
+        if self.is_handing_on() {
+            self.withdraw(situation, Exit::Stopped);
+        }
+    }
+
+    /// This node is no longer of the cluster.
+    pub fn handle_removal(&mut self, situation: Situation, electorate: &mut Electorate, saver: &mut Saver) {
+        if matches!(self.phase, Phase::Ended | Phase::Withdrawn { exit: Exit::Removed, .. }) {
             return;
         }
         // A host without a record has nothing to forget, and may be added again as it is.
-        if exit == Exit::Removed && self.electorate.rules().founded {
-            self.saver.local.removed = true;
-        }
-        self.electorate.stopping = true;
-        self.phase = Phase::Withdrawn { exit, disk_by: now + self.totem.timeout() / 2 };
+        saver.local.removed |= electorate.rules().founded;
+        electorate.stopping = true;
+        self.withdraw(situation, Exit::Removed);
     }
 
-    pub(super) fn handle_removal_notice(&mut self, now: BootTime, cluster: u64, stamp: Stamp) {
-        let rules = self.electorate.rules();
-        if !rules.founded || (rules.cluster == cluster && stamp >= self.electorate.replica.stamp()) {
-            self.withdraw(now, Exit::Removed);
-        }
+    fn withdraw(&mut self, situation: Situation, exit: Exit) {
+        self.phase = Phase::Withdrawn { exit, disk_by: situation.now + timing::removal_write_limit(situation.timeout) };
     }
 
-    fn holders_stop_by(&self) -> BootTime {
-        if self.holders.of_quorum || self.holders.of_leadership { self.view.quorum_stop_by } else { BootTime(0) }
+    /// Ends a withdrawn node that has nothing more to wait for.
+    pub fn try_end(&mut self, now: BootTime, holders_stop_by: BootTime, saver: &Saver) -> Option<Exit> {
+        let Phase::Withdrawn { exit, .. } = self.phase else { return None };
+        (now >= self.deadline(holders_stop_by, saver)).then(|| {
+            self.phase = Phase::Ended;
+            exit
+        })
     }
 
-    pub(super) fn lifecycle_deadline(&self) -> BootTime {
+    pub fn deadline(&self, holders_stop_by: BootTime, saver: &Saver) -> BootTime {
         match self.phase {
             Phase::Running | Phase::Ended => BootTime::NEVER,
             Phase::HandingOn { until } => until,
             Phase::Withdrawn { disk_by, .. } => {
-                let unstored = self.saver.local.removed && !self.saver.on_disk().local.removed;
-                self.holders_stop_by().max(if unstored { disk_by } else { BootTime(0) })
+                let unstored = saver.local.removed && !saver.on_disk().local.removed;
+                holders_stop_by.max(if unstored { disk_by } else { BootTime(0) })
             }
         }
     }
+}
 
-    pub(super) fn tend_lifecycle(&mut self, now: BootTime) {
-        let rules = self.electorate.rules();
-        if self.saver.local.leaving && rules.next.is_none() && !rules.roll.has_voter_besides(self.config.id) {
-            self.saver.local.leaving = false;
-            self.notice(true, "this node is now the last voter, so it no longer tries to leave");
-        }
-        if let Phase::HandingOn { until } = self.phase
-            && (now >= until || !self.has_something_to_hand_on(now))
-        {
-            self.withdraw(now, Exit::Stopped);
-        }
-        if let Phase::Withdrawn { exit, .. } = self.phase {
-            self.tend_requests(now);
-            if now >= self.lifecycle_deadline() {
-                self.totem.say_goodbye(now);
-                self.phase = Phase::Ended;
-                self.events.push_back(Event::Exit(exit));
-            }
-        }
-    }
+fn has_something_to_hand_on(view: &RingView, committed: &Rules) -> bool {
+    let (rules, me) = (view.rules(), view.me());
+    let downscales = rules.roll.options.allow_downscale && rules.roll.votes_of(me) > 0;
+    let unfinished = rules.next.is_some() || rules.fingerprint != committed.fingerprint;
+    let holds_tie = rules.rolls().any(|roll| roll.tie_breaker == Some(me));
+    view.ring().members.len() > 1 && (downscales || holds_tie || (unfinished && rules.founded))
+}
+
+/// Whether to believe a peer, with a record of that cluster and stamp, that says this node was removed.
+pub fn believes_removal(electorate: &Electorate, cluster: u64, stamp: Stamp) -> bool {
+    let rules = electorate.rules();
+    !rules.founded || (rules.cluster == cluster && stamp >= electorate.replica.stamp())
 }

@@ -1,43 +1,74 @@
 //! The composed node that the daemon and the simulator both drive.
+//!
+//! Each part owns its state and knows nothing of `Node`. This file routes inputs to the parts, and applies what they
+//! return or put in the `Outbox`. The functions numbered 1 to 7 are the path of a write, in order.
 
 mod addresses;
-mod force;
+mod commits;
+mod durable;
+mod follower;
+mod keyring;
 mod lease;
 mod lifecycle;
 mod notes;
-mod replicate;
+mod operator;
+mod outbox;
+mod outsiders;
+mod reads;
 mod report;
-mod requests;
 mod sequencer;
-mod submit;
+mod situation;
+mod submissions;
+mod view;
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::BTreeSet;
 use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 
-use lease::View;
-use lifecycle::Phase;
-use replicate::Reporter;
-use requests::Waiting;
-use sequencer::Sequencer;
-use submit::Submissions;
-use totem::{BootTime, Departure, Incarnation, KeyId, Member, NodeId, Ring, Route, Setup, Terms, Totem, Transmit};
+use addresses::Addresses;
+use commits::Commits;
+use durable::Horizon;
+use follower::Follower;
+use keyring::Keyring;
+use lease::LeaseTracker;
+use lifecycle::Lifecycle;
+use notes::Notes;
+use operator::force::{self, Force};
+use operator::leave::Leave;
+use operator::reload::{Plan, Reload};
+use operator::step_down::StepDown;
+use outbox::Outbox;
+use outsiders::Outsiders;
+use reads::{Read, Turn, WaitingReads};
+use report::Reporter;
+use sequencer::{Decision, Sequencer};
+use situation::Situation;
+use submissions::Submissions;
+use totem::{BootTime, Incarnation, Member, NodeId, Ring, Route, Setup, Totem, Transmit};
+use view::RingView;
 
+use crate::RefusalKind::NoQuorum;
 use crate::card::Verdict;
 use crate::electorate::Electorate;
-use crate::message::{Message, RingMessage};
-use crate::replica::Replica;
+use crate::message::{Edit, Message, RingMessage, Work};
+use crate::record::{Record, Stamp, Step};
+use crate::replica::{CatchUp, Replica};
 use crate::roll::Roll;
-use crate::rules::Rules;
 use crate::saver::{OnDisk, Saver};
-use crate::{Config, Event, Holders, Stored, Write, merge};
+use crate::{
+    Config, Event, Holders, Refusal, Reply, Report, Request, RequestId, Seats, Settings, Status, Stored, Write,
+    describe, writes,
+};
 
-/// Ring sequences are reserved this far ahead, and again when fewer than half are left.
-const SEQUENCE_BLOCK: u64 = 128;
+/// One part's work may make another's due, but only a few times over.
+const MAX_SETTLE_PASSES: usize = 32;
 
 /// Fresh randomness for each start.
 #[derive(Clone, Copy, Debug)]
 pub struct Seed(pub u64);
+
+/// What becomes of a request at first; `None` if the answer comes later.
+type Started = Result<Option<Reply>, Refusal>;
 
 /// One node of a cluster.
 ///
@@ -49,26 +80,24 @@ pub struct Node {
     totem: Totem<Electorate>,
     electorate: Electorate,
     saver: Saver,
-    view: View,
+    horizon: Horizon,
+    view: RingView,
+    lease: LeaseTracker,
     /// Set while this node represents a ring that passes.
     sequencer: Option<Sequencer>,
-    reporter: Reporter,
+    follower: Follower,
+    commits: Commits,
     submissions: Submissions,
-    waiting: Waiting,
-    phase: Phase,
-    holders: Holders,
-    resolved: BTreeMap<String, Vec<IpAddr>>,
-    /// The rules that clients were last told of.
-    announced: Rules,
-    /// The key that peers were seen to use when the keys in force were last worked out.
-    key_seen: Option<KeyId>,
-    /// Until then, a promise as long as the stored horizon may be running.
-    horizon_needed_until: BootTime,
-    started_at: BootTime,
-    /// The rules last asked for, and when they may be asked for again.
-    rules_asked: (u64, BootTime),
-    events: VecDeque<Event>,
-    notes: VecDeque<(NodeId, Vec<u8>)>,
+    reads: WaitingReads,
+    force: Force,
+    leave: Leave,
+    step_down: StepDown,
+    lifecycle: Lifecycle,
+    keyring: Keyring,
+    addresses: Addresses,
+    outsiders: Outsiders,
+    notes: Notes,
+    outbox: Outbox,
     deadline: BootTime,
 }
 
@@ -77,17 +106,15 @@ impl Node {
         let Stored { local, base, record, .. } = stored;
         let file = Roll::seed(&config.settings);
         let horizon = local.horizon.unwrap_or(file.terms());
-        let forgetful_until = now + horizon.binds_for();
+        let old_promises_end = now + horizon.binds_for();
         let base = base.filter(|_| record.is_some()).unwrap_or_else(|| config.settings.clone());
         let replica = Replica::new(record);
-        let saver =
-            Saver::new((config.id, config.cluster_name.clone()), OnDisk { local, stamp: replica.stamp() }, base);
-        let electorate =
-            Electorate::new(&config, config.join_only || local.join_only, replica, forgetful_until, !seed.0);
+        let on_disk = OnDisk { local, stamp: replica.stamp() };
+        let join_only = config.join_only || local.join_only;
+        let electorate = Electorate::new(&config, join_only, replica, old_promises_end, !seed.0);
 
         let roll = &electorate.rules().roll;
-        let witness =
-            roll.voters.get(&config.id).or(file.voters.get(&config.id)).is_some_and(|voter| voter.spec.witness);
+        let witness = roll.voters.get(&config.id).or(file.voters.get(&config.id)).is_some_and(|it| it.spec.witness);
         let setup = Setup {
             me: Member { id: config.id, incarnation: Incarnation(seed.0), witness },
             cluster: &config.cluster_name,
@@ -98,37 +125,41 @@ impl Node {
         };
         let totem = Totem::new(setup, now);
         let mut node = Self {
-            view: View::at_start(electorate.rules(), totem.ring(), now, horizon),
-            announced: electorate.rules().clone(),
+            saver: Saver::new((config.id, config.cluster_name.clone()), on_disk, base),
+            horizon: Horizon::new(now, horizon),
+            view: RingView::at_start(now, totem.ring(), electorate.rules()),
+            lease: LeaseTracker::new(old_promises_end),
+            sequencer: None,
+            follower: Follower::default(),
+            commits: Commits::new(electorate.rules().clone()),
+            submissions: Submissions::default(),
+            reads: WaitingReads::default(),
+            force: Force::default(),
+            leave: Leave::new(config.id),
+            step_down: StepDown::default(),
+            lifecycle: Lifecycle::default(),
+            keyring: Keyring::new(config.key.clone()),
+            addresses: Addresses::default(),
+            outsiders: Outsiders::default(),
+            notes: Notes::default(),
+            outbox: Outbox::default(),
+            deadline: now,
             config,
             totem,
             electorate,
-            saver,
-            sequencer: None,
-            reporter: Reporter::default(),
-            submissions: Submissions::default(),
-            waiting: Waiting::default(),
-            phase: Phase::Running,
-            holders: Holders::default(),
-            resolved: BTreeMap::new(),
-            key_seen: None,
-            horizon_needed_until: forgetful_until,
-            started_at: now,
-            rules_asked: (0, now),
-            events: VecDeque::new(),
-            notes: VecDeque::new(),
-            deadline: now,
         };
         node.saver.local.horizon = Some(horizon);
-        node.apply_keys();
+        node.keyring.install(&node.electorate.replica, &mut node.totem);
         node.rules_changed(now);
-        node.follow_record_with_base();
+        node.update_base();
         if local.removed {
-            node.withdraw(now, crate::Exit::Removed);
+            node.handle_removal(now);
         }
         node.settle(now);
         node
     }
+
+    // Inputs.
 
     fn input(&mut self, now: BootTime, handle: impl FnOnce(&mut Self)) {
         self.totem.begin_input(now);
@@ -146,6 +177,14 @@ impl Node {
         !concerns_more
     }
 
+    pub fn handle_request(&mut self, now: BootTime, id: RequestId, request: Request) {
+        self.input(now, |node| {
+            if let Some(answer) = node.start_request(now, id, request).transpose() {
+                node.outbox.answer(id, answer);
+            }
+        });
+    }
+
     /// The write under way is durable, or has failed.
     pub fn handle_written(&mut self, now: BootTime, durable: bool) {
         self.input(now, |node| node.saver.written(now, durable, node.totem.timeout()));
@@ -157,8 +196,29 @@ impl Node {
 
     /// A holder counts from before it first reads the status until it confirms its stop.
     pub fn handle_holders(&mut self, now: BootTime, holders: Holders) {
-        self.input(now, |node| node.holders = holders);
+        self.input(now, |node| node.lease.set_holders(holders));
     }
+
+    /// Begins a clean stop, which ends in `Event::Exit`.
+    pub fn handle_stop(&mut self, now: BootTime) {
+        self.input(now, |node| node.lifecycle.begin_stop(node.situation(now), &mut node.electorate));
+    }
+
+    /// What one of `host_names` resolves to now.
+    pub fn handle_resolved(&mut self, now: BootTime, name: &str, addresses: &[IpAddr]) {
+        self.input(now, |node| {
+            if node.addresses.learn(name, addresses) {
+                node.install_addresses(now);
+            }
+        });
+    }
+
+    /// A short note for other members' daemons. It may be lost, repeated or late.
+    pub fn send_note(&mut self, now: BootTime, to: &[NodeId], note: Vec<u8>) {
+        self.input(now, |node| node.totem.send_upper(now, to, Route::AllLinks, Message::Note(note)));
+    }
+
+    // Outputs.
 
     /// Refills `transmit`; false if there is nothing to send.
     pub fn poll_transmit(&mut self, now: BootTime, transmit: &mut Transmit) -> bool {
@@ -175,7 +235,11 @@ impl Node {
     }
 
     pub fn poll_event(&mut self) -> Option<Event> {
-        self.events.pop_front()
+        self.outbox.poll_event()
+    }
+
+    pub fn poll_note(&mut self) -> Option<(NodeId, Vec<u8>)> {
+        self.notes.poll()
     }
 
     /// When `handle_timeout` is due. It is never after the end of a running lease.
@@ -188,195 +252,499 @@ impl Node {
         self.deadline.min(self.totem.deadline())
     }
 
+    pub fn status(&self, now: BootTime) -> Status {
+        self.view.status(self.is_quorate(now).then(|| self.lease.for_clients(&self.view, &self.totem)))
+    }
+
+    pub fn report(&self, now: BootTime) -> Report {
+        self.reporter(now).report(self.status(now), self.keyring.sealing(&self.electorate.replica).id())
+    }
+
+    /// What a set of nodes must pass: one roll, or during a change the old and the new.
+    pub fn seats(&self) -> Vec<Seats> {
+        report::seats(&self.view)
+    }
+
+    /// Whether the members that answer would still have quorum after these had stopped cleanly.
+    pub fn outlasts(&self, now: BootTime, stopped: &[NodeId]) -> bool {
+        self.reporter(now).outlasts(stopped)
+    }
+
+    /// The names that the caller is to keep resolving.
+    pub fn host_names(&self) -> BTreeSet<String> {
+        addresses::host_names(self.electorate.rules(), &self.config)
+    }
+
+    fn reporter(&self, now: BootTime) -> Reporter<'_> {
+        let Self { view, lease, electorate, saver, totem, .. } = self;
+        Reporter { situation: self.situation(now), file: &self.config.settings, view, lease, electorate, saver, totem }
+    }
+
+    fn is_quorate(&self, now: BootTime) -> bool {
+        self.lease.runs(now, &self.view) && !self.lifecycle.is_withdrawn()
+    }
+
+    fn is_frozen(&self) -> bool {
+        self.totem.is_committed_beyond_ring() || self.totem.ring().id != self.view.ring().id
+    }
+
+    fn situation(&self, now: BootTime) -> Situation {
+        Situation {
+            now,
+            timeout: self.totem.timeout(),
+            stop_grace: self.view.rules().roll.terms().grace(),
+            quorate: self.is_quorate(now),
+            can_commit: self.view.can_commit(),
+            adopted: self.view.is_adopted_by(&self.electorate.replica),
+            frozen: self.is_frozen(),
+            withdrawn: self.lifecycle.is_withdrawn(),
+            removed: self.saver.local.removed || self.electorate.rules().removed.contains(&self.config.id),
+        }
+    }
+
+    // What follows every input.
+
     /// Lets every part act on what has changed, until none has more to do.
     fn settle(&mut self, now: BootTime) {
-        let mut quiet = false;
-        for _ in 0..32 {
+        for pass in 0.. {
+            let mut changed = pass == 0;
             while let Some(event) = self.totem.poll_event() {
                 self.handle_totem_event(now, event);
-                quiet = false;
+                self.flush(now);
+                changed = true;
             }
-            quiet &= !self.refresh_lease(now);
-            if quiet || self.phase == Phase::Ended {
+            changed |= self.refresh_lease(now);
+            if self.lifecycle.has_ended() {
+                return self.deadline = BootTime::NEVER;
+            }
+            if !changed {
                 break;
             }
+            assert!(pass < MAX_SETTLE_PASSES, "the node does not settle");
             self.tend_requests(now);
             self.tend_record(now);
             self.tend_lifecycle(now);
             self.tend_local_state(now);
             self.totem.advance(now, &mut self.electorate);
-            quiet = true;
-        }
-        if self.phase == Phase::Ended {
-            return self.deadline = BootTime::NEVER;
         }
         self.tend_local_state(now);
-        self.send_for_electorate(now);
+        self.outsiders.tend(self.situation(now), &mut self.electorate, &mut self.outbox);
+        self.flush(now);
         let timers = [
             self.saver.deadline(now, self.totem.timeout()),
             self.sequencer.as_ref().map_or(BootTime::NEVER, Sequencer::deadline),
-            self.reporter.deadline(),
+            self.follower.deadline(),
             self.submissions.deadline(),
-            self.waiting.deadline(),
-            self.lifecycle_deadline(),
-            self.view.lease.until,
+            self.reads.deadline().min(self.force.deadline()).min(self.leave.deadline()).min(self.step_down.deadline()),
+            self.lifecycle.deadline(self.lease.holders_stop_by(), &self.saver),
+            self.lease.until(),
             self.electorate.forgetful_until,
         ];
         self.deadline = timers.into_iter().filter(|at| now < *at).fold(self.totem.deadline(), BootTime::min);
     }
 
+    fn flush(&mut self, now: BootTime) {
+        self.outbox.flush(now, &mut self.totem, &self.electorate);
+    }
+
+    fn tend_requests(&mut self, now: BootTime) {
+        self.send_batch(now);
+        self.tend_force(now);
+        let situation = self.situation(now);
+        self.reads.expire(situation, &mut self.outbox);
+        self.leave.tend(situation, &self.saver, &mut self.outbox);
+        self.step_down.tend(situation, &self.view, &mut self.outbox);
+        self.electorate.deposes = self.step_down.deposes();
+        self.flush(now);
+    }
+
+    fn tend_record(&mut self, now: BootTime) {
+        if self.is_frozen() || !self.view.passes() {
+            self.follower.rest();
+        } else if self.sequencer.is_some() {
+            self.follower.rest();
+            self.run_sequencer(now);
+        } else {
+            self.report_progress(now);
+        }
+    }
+
+    fn tend_lifecycle(&mut self, now: BootTime) {
+        self.leave.drop_if_last_voter(self.electorate.rules(), &mut self.saver, &mut self.outbox);
+        if self.lifecycle.is_handing_on() {
+            self.lifecycle.tend_handover(self.situation(now), &self.view, self.commits.rules());
+        }
+        if self.lifecycle.is_withdrawn() {
+            // Every request gets its answer before the exit.
+            self.tend_requests(now);
+        }
+        if let Some(exit) = self.lifecycle.try_end(now, self.lease.holders_stop_by(), &self.saver) {
+            self.totem.say_goodbye(now);
+            self.outbox.event(Event::Exit(exit));
+        }
+    }
+
+    fn tend_local_state(&mut self, now: BootTime) {
+        self.horizon.tend(now, &self.config.settings.options, &self.electorate, &mut self.saver, &mut self.totem);
+        if self.electorate.forgetful_until != BootTime(0) && now >= self.electorate.forgetful_until {
+            self.electorate.forgetful_until = BootTime(0);
+            self.totem.reconsider(now);
+        }
+        self.keyring.follow_peers(&self.electorate.replica, &mut self.totem);
+    }
+
+    // The ring.
+
     fn handle_totem_event(&mut self, now: BootTime, event: totem::Event<Electorate>) {
         match event {
             totem::Event::Installed { ring, verdict, joined, left } => {
-                self.enter_ring(now, ring, verdict, joined, left)
+                self.enter_ring(now, &ring, verdict);
+                self.outbox.event(Event::Ring { ring, joined, left });
             }
             totem::Event::Message { from, message } => self.handle_message(now, from, message),
             totem::Event::Stalled(span) => {
                 self.sequencer.iter_mut().for_each(|sequencer| sequencer.excuse(span));
-                self.events.push_back(Event::Stalled(span));
+                self.outbox.event(Event::Stalled(span));
             }
             totem::Event::Rejected(totem::Rejected { cause, from, claimed_id, count }) => {
-                self.events.push_back(Event::Rejected { cause, from, claimed_id, count });
+                self.outbox.event(Event::Rejected { cause, from, claimed_id, count });
             }
         }
     }
 
-    fn enter_ring(
-        &mut self,
-        now: BootTime,
-        ring: Arc<Ring>,
-        mut verdict: Verdict,
-        joined: Vec<NodeId>,
-        left: Vec<(NodeId, Departure)>,
-    ) {
-        let rules = verdict.rules.take().and_then(|whole| whole.apply([]));
-        let rules = rules.unwrap_or_else(|| self.electorate.rules().clone());
-        if verdict.refused.contains(&self.config.id) {
-            verdict.obstacle = Some(crate::Obstacle::NotListed);
-        }
-        let passes = verdict.obstacle.is_none();
-        if passes {
-            // Nobody outside a quorate ring has a lease, so what a former run promised can matter only to its members.
-            if std::mem::take(&mut self.electorate.forgetful_until) > now || !self.electorate.unblocked {
-                self.totem.promise_members(self.horizon_needed_at_start(rules.roll.terms()));
-            }
-            self.electorate.unblocked = true;
+    fn enter_ring(&mut self, now: BootTime, ring: &Arc<Ring>, verdict: Verdict) {
+        self.view.enter(now, ring, verdict, self.electorate.rules());
+        if self.view.passes() {
+            self.horizon.end_restart_wait(&self.view, &self.saver, &mut self.electorate, &mut self.totem);
             self.electorate.leader = ring.leader.map(|leader| (ring.id.seq.0, leader)).or(self.electorate.leader);
         }
-        let represents = passes && ring.id.representative == self.config.id;
-        self.sequencer = represents.then(|| Sequencer::new(now, &ring, rules.clone()));
-        self.view.enter(now, &ring, verdict, rules);
-        self.reporter.begin_ring(now + self.totem.timeout() / 20);
+        let represents = self.view.passes() && ring.id.representative == self.config.id;
+        self.sequencer = represents.then(|| Sequencer::new(&self.view));
+        self.follower.begin_ring(now, self.totem.timeout());
         self.submissions.begin_ring();
-        self.refresh_view(now);
-        self.events.push_back(Event::Ring { ring, joined, left });
+        self.recount(now);
     }
 
-    /// A wiped node's file may name a shorter timeout than the record that its former run promised by.
-    fn horizon_needed_at_start(&self, record: Terms) -> BootTime {
-        self.started_at + self.saver.local.horizon.map_or(record, |horizon| horizon.longest(record)).binds_for()
+    fn recount(&mut self, now: BootTime) {
+        self.view.recount(&self.electorate);
+        self.lease.forget();
+        self.refresh_lease(now);
+    }
+
+    /// True if the lease moved.
+    fn refresh_lease(&mut self, now: BootTime) -> bool {
+        let moved = self.lease.refresh(now, &self.view, &self.totem, !self.lifecycle.is_withdrawn());
+        self.totem.set_lease(self.lease.until());
+        self.electorate.leader_holders_stop_by = self.lease.leader_holders_stop_by();
+        moved
     }
 
     fn handle_message(&mut self, now: BootTime, from: NodeId, message: Message) {
         match message {
             Message::AskRules => {
-                let rules = Message::Rules(self.electorate.rules().clone());
-                self.totem.send_upper(now, &[from], Route::AllLinks, rules);
+                self.outbox.send(vec![from], Route::AllLinks, Message::Rules(self.electorate.rules().clone()));
             }
             Message::Rules(rules) => {
                 self.electorate.learn_rules(rules);
                 self.totem.reconsider(now);
             }
-            Message::Removed { cluster, stamp } => self.handle_removal_notice(now, cluster, stamp),
-            Message::Note(note) => self.handle_note(from, note),
+            Message::Removed { cluster, stamp } => {
+                if lifecycle::believes_removal(&self.electorate, cluster, stamp) {
+                    self.handle_removal(now);
+                }
+            }
+            Message::Note(note) => self.notes.receive(self.view.ring(), from, note),
             Message::InRing(ring, message) => {
-                if let Some(position) =
-                    self.totem.member_position(from).filter(|_| ring == self.view.ring.id && !self.is_frozen())
-                {
-                    self.handle_ring_message(now, from, position, message);
+                let current = ring == self.view.ring().id && !self.is_frozen();
+                if let Some(position) = self.totem.member_position(from).filter(|_| current) {
+                    self.handle_ring_message(now, position, message);
                 }
             }
         }
     }
 
-    /// Once this node has stated its record for a later ring, this one may not change it.
-    fn is_frozen(&self) -> bool {
-        self.totem.is_committed_beyond_ring() || self.totem.ring().id != self.view.ring.id
-    }
-
-    fn send_in_ring(&mut self, now: BootTime, to: &[NodeId], route: Route, message: RingMessage) {
-        self.totem.send_upper(now, to, route, Message::InRing(self.view.ring.id, message));
-    }
-
-    fn send_for_electorate(&mut self, now: BootTime) {
-        if let Some((holder, rules)) = self.electorate.wanted_rules.take()
-            && (rules != self.rules_asked.0 || now >= self.rules_asked.1)
-        {
-            self.rules_asked = (rules, now + self.totem.timeout() / 25);
-            self.totem.send_upper(now, &[holder], Route::AllLinks, Message::AskRules);
-        }
-        let callers = std::mem::take(&mut self.electorate.removed_callers);
-        if !callers.is_empty() && self.is_quorate(now) && self.electorate.replica.is_committed() {
-            let notice =
-                Message::Removed { cluster: self.electorate.rules().cluster, stamp: self.electorate.replica.stamp() };
-            self.totem.send_upper(now, &callers, Route::AllLinks, notice);
-        }
-    }
-
-    /// Keeps the disk ahead of what totem needs from it, and totem within what the disk allows.
-    fn tend_local_state(&mut self, now: BootTime) {
-        let (local, wanted) = (&mut self.saver.local, self.totem.wanted_seq());
-        if local.reserved < wanted.after(SEQUENCE_BLOCK / 2) {
-            local.reserved = wanted.after(SEQUENCE_BLOCK);
-        }
-        let terms = self.electorate.rules().roll.terms();
-        let horizon = local.horizon.unwrap_or(terms).longest(terms);
-        if horizon == terms {
-            self.horizon_needed_until = self.horizon_needed_until.max(now + terms.binds_for());
-        }
-        local.horizon = Some(if now > self.horizon_needed_until + horizon.binds_for() { terms } else { horizon });
-        self.saver.tend(now, self.electorate.replica.record());
-
-        let options = &self.config.settings.options;
-        let safe = self.saver.safe_horizon().unwrap_or(Terms::new(options.token_timeout, options.stop_grace));
-        self.totem.set_offer(terms.shortest(safe));
-        self.totem.set_disk(self.saver.on_disk().local.reserved, self.saver.is_sick(now, self.totem.timeout()));
-        if self.electorate.forgetful_until != BootTime(0) && now >= self.electorate.forgetful_until {
-            self.electorate.forgetful_until = BootTime(0);
-            self.totem.reconsider(now);
-        }
-        if self.key_seen != self.totem.other_key_in_use() {
-            self.apply_keys();
+    fn handle_ring_message(&mut self, now: BootTime, position: usize, message: RingMessage) {
+        let (ring, from) = (self.view.ring().id, self.view.ring().members[position]);
+        let from_sequencer = from.id == ring.representative && self.view.passes();
+        match message {
+            RingMessage::Submit(batch) => {
+                if let Some(sequencer) = &mut self.sequencer {
+                    sequencer.handle_batch(position, batch);
+                }
+            }
+            RingMessage::Progress(progress) => {
+                if progress.on_disk.is_of(ring) {
+                    self.electorate.reported_on_disk.insert(from.id, (from.incarnation, progress.on_disk));
+                }
+                if let Some(sequencer) = &mut self.sequencer {
+                    sequencer.handle_progress(now, position, progress, &self.electorate.replica, &mut self.outbox);
+                }
+            }
+            RingMessage::Fetch { have } => {
+                if let Some(catch_up) = self.electorate.replica.catch_up(have, None) {
+                    self.outbox.send_in_ring(ring, vec![from.id], Route::Working, RingMessage::Fetched(catch_up));
+                }
+            }
+            RingMessage::Fetched(catch_up) => self.handle_fetched(now, from.id, catch_up),
+            // Only the sequencer may say the rest.
+            _ if !from_sequencer => {}
+            RingMessage::Update { catch_up, committed } => self.handle_update(now, catch_up, committed),
+            RingMessage::Committed { stamp, acknowledges } => {
+                self.follower.handle_acknowledgement(acknowledges);
+                self.handle_commit(now, stamp);
+            }
+            RingMessage::Check { number, joint } => {
+                let survives = |roll| lease::would_survive(roll, self.situation(now), &self.view, &self.totem);
+                let joint = joint.apply([self.view.rules()]);
+                if joint.as_ref().and_then(|it| it.next.as_ref()).is_some_and(survives) {
+                    self.follower.pass_check(number);
+                }
+            }
+            RingMessage::MayStop => self.lifecycle.finish_handover(self.situation(now)),
         }
     }
 
-    fn keys_in_force(&self) -> (totem::Key, Option<totem::Key>) {
-        let (file, record) = (&self.config.key, self.electorate.replica.record());
-        let (sealing, also) = record.map_or((file, None), |record| record.keys.in_force(file, self.key_seen));
-        (sealing.clone(), also.cloned())
+    // The path of a write. Changes of voters, options and keys take it too.
+
+    /// 1. The request is checked, and waits in `Submissions`.
+    fn start_request(&mut self, now: BootTime, id: RequestId, request: Request) -> Started {
+        if self.lifecycle.has_ended() {
+            return Err(NoQuorum.because("the daemon is stopping"));
+        }
+        let situation = self.situation(now);
+        let work = match request {
+            Request::Write(write) => writes::check_size(&write).map(|()| Work::Writes(vec![write]))?,
+            Request::RotateKey(key) => Work::RotateKey(key),
+            Request::Add { id, spec } => Work::Edit(Edit::Add { id, spec }),
+            Request::Remove { id } => Work::Edit(operator::removal(id, self.view.rules())?),
+            Request::SetVotes { id, votes } => Work::Edit(Edit::Votes { id, votes }),
+            Request::SetExpectedVotes { votes, force } if !situation.quorate || (force && !situation.can_commit) => {
+                return self.force.start(id, votes, force, situation).map(|()| None);
+            }
+            Request::SetExpectedVotes { votes, .. } => Work::Edit(Edit::ExpectedVotes(votes)),
+            Request::Reload { settings, dry_run, by_signal } => {
+                let reload = Reload { base: self.saver.base(), file: &settings, dry_run, by_signal };
+                let plan = reload.plan(situation, &self.view, &self.electorate.replica)?;
+                if !dry_run {
+                    self.use_file(now, settings);
+                }
+                match plan {
+                    Plan::Submit(edit) => Work::Edit(edit),
+                    Plan::Done(changes) => return Ok(Some(Reply::Done(changes))),
+                    Plan::AddressesOnly(refusal) => return Err(refusal),
+                }
+            }
+            Request::Get { key, stale } => return self.start_read(situation, Read { id, key: Some(key) }, stale),
+            Request::List { stale } => return self.start_read(situation, Read { id, key: None }, stale),
+            Request::Leave | Request::CancelLeave => {
+                let leaving = matches!(request, Request::Leave);
+                return self.leave.start(id, leaving, situation, self.electorate.rules(), &mut self.saver);
+            }
+            Request::StepDown => {
+                self.step_down.start(id, situation, &self.view)?;
+                self.electorate.deposes = self.step_down.deposes();
+                return Ok(None);
+            }
+            Request::Unblock => {
+                self.totem.reconsider(now);
+                return Ok(Some(operator::unblock(self.view.rules(), &mut self.electorate)));
+            }
+        };
+        self.submissions.push_change(id, work, self.situation(now)).map(|()| None)
     }
 
-    fn apply_keys(&mut self) {
-        self.key_seen = self.totem.other_key_in_use();
-        let (sealing, also) = self.keys_in_force();
-        self.totem.set_keys(&sealing, also.as_ref().as_slice());
+    /// 2. The waiting writes go to the sequencer as one batch, which is repeated until it is answered.
+    fn send_batch(&mut self, now: BootTime) {
+        if self.submissions.is_idle() {
+            return;
+        }
+        let Some((batch, route)) = self.submissions.poll_batch(self.situation(now), &mut self.outbox) else { return };
+        let ring = self.view.ring();
+        match self.sequencer.as_mut().zip(ring.position(self.config.id)) {
+            Some((sequencer, position)) => sequencer.handle_batch(position, batch),
+            None => self.outbox.send_in_ring(ring.id, vec![ring.id.representative], route, RingMessage::Submit(batch)),
+        }
+        self.flush(now);
+    }
+
+    /// 3. The sequencer makes a step of the batches, and sends it to the followers. When their reports (6) suffice,
+    ///    it commits the step (7) and tells them.
+    fn run_sequencer(&mut self, now: BootTime) {
+        loop {
+            let situation = self.situation(now);
+            let Self { sequencer: Some(sequencer), view, keyring, totem, electorate, .. } = self else { return };
+            let own = self.follower.progress(&self.config, electorate, &self.saver);
+            let inputs = sequencer::Inputs { situation, view, replica: &electorate.replica, keyring, totem };
+            let decision = sequencer.poll(&inputs, own, &mut self.outbox);
+            self.flush(now);
+            match decision {
+                None => return,
+                Some(Decision::Found(record)) => self.replace_record(now, *record),
+                Some(Decision::Apply(step)) => self.apply_step(now, &step),
+                Some(Decision::Commit(stamp)) => self.handle_commit(now, Some(stamp)),
+                Some(Decision::Continue) => {}
+            }
+            // A commit frees the next batch, which a ring of one can then commit at once.
+            self.send_batch(now);
+        }
+    }
+
+    /// 4. A follower gets the steps that it lacks, or the whole record.
+    fn handle_update(&mut self, now: BootTime, catch_up: CatchUp, committed: Option<Stamp>) {
+        let own = self.electorate.replica.stamp();
+        let Some(stamp) = catch_up.stamp().filter(|stamp| stamp.is_of(self.view.ring().id)) else { return };
+        if !self.view.is_adopted_by(&self.electorate.replica) || stamp > own {
+            self.catch_up(now, catch_up, committed);
+        }
+        if self.electorate.replica.stamp() == own {
+            self.follower.report_again(now);
+        }
+    }
+
+    fn catch_up(&mut self, now: BootTime, catch_up: CatchUp, committed: Option<Stamp>) {
+        self.handle_commit(now, committed);
+        match catch_up {
+            CatchUp::Whole(record) => {
+                let Some(rules) = record.rules.clone().apply([self.view.rules()]) else { return };
+                self.replace_record(now, record.with_rules(rules));
+                self.handle_commit(now, committed);
+            }
+            CatchUp::Steps(steps) => {
+                for sent in steps {
+                    let step = sent.restore(self.electorate.rules());
+                    if let Some(step) = step.filter(|it| it.stamp.version > it.base.version) {
+                        self.apply_step(now, &step);
+                    }
+                    self.handle_commit(now, committed);
+                }
+            }
+        }
+    }
+
+    /// 5. Each member applies the step to its copy, and `Saver` writes it to disk.
+    fn apply_step(&mut self, now: BootTime, step: &Arc<Step>) {
+        if !self.electorate.replica.apply(step) {
+            return;
+        }
+        self.saver.add_step(step);
+        if step.stamp.epoch > step.base.epoch {
+            self.saver.replace_all(true);
+        }
+        if step.keys.is_some() {
+            self.keyring.install(&self.electorate.replica, &mut self.totem);
+        }
+        if step.rules.is_some() {
+            self.rules_changed(now);
+        }
+    }
+
+    /// 6. A follower tells the sequencer what it has applied, and what it has on disk.
+    fn report_progress(&mut self, now: BootTime) {
+        let (situation, replica) = (self.situation(now), &self.electorate.replica);
+        let progress = self.follower.progress(&self.config, &self.electorate, &self.saver);
+        let awaits_reply = !situation.adopted || !replica.is_committed() || self.lifecycle.is_handing_on();
+        self.follower.report(situation, self.view.ring().id, progress, awaits_reply, &mut self.outbox);
+        self.flush(now);
+    }
+
+    /// 7. The step is committed. Watchers hear of it, and the writer finds its answer in the record.
+    fn handle_commit(&mut self, now: BootTime, committed: Option<Stamp>) {
+        let replica = &self.electorate.replica;
+        if committed != Some(replica.stamp()) || replica.is_committed() || !replica.stamp().is_of(self.view.ring().id) {
+            return;
+        }
+        if self.commits.commit(&mut self.electorate, &mut self.outbox) {
+            self.update_base();
+        }
+        let (me, rules) = (self.totem.me(), self.electorate.rules());
+        self.submissions.handle_commit(me, &self.electorate.replica, &mut self.outbox);
+        self.reads.handle_commit(&self.electorate.replica, &mut self.outbox);
+        if rules.removed.contains(&me.id) && !rules.rolls().any(|roll| roll.voters.contains_key(&me.id)) {
+            self.handle_removal(now);
+        } else if self.view.ring().leader.is_none() && rules.counts_on(me.id) && !me.witness {
+            self.totem.ask_for_new_ring(now, &self.electorate);
+        }
+    }
+
+    // The other ways in which the record is read or changed.
+
+    fn start_read(&mut self, situation: Situation, read: Read, stale: bool) -> Started {
+        match reads::turn(&read, stale, self.totem.me().witness, situation, &self.electorate.replica)? {
+            Turn::Now => read.answer(&self.electorate.replica, &mut self.outbox),
+            Turn::AfterCommit => self.reads.push(read, situation)?,
+            Turn::AfterBarrier => self.submissions.push_barrier(read)?,
+        }
+        Ok(None)
+    }
+
+    /// The newest record, for a sequencer that lacks it or a node that is about to use force.
+    fn handle_fetched(&mut self, now: BootTime, from: NodeId, catch_up: CatchUp) {
+        let (verdict, adopted) = (self.view.verdict(), self.view.is_adopted_by(&self.electorate.replica));
+        let awaited = if self.view.passes() { self.sequencer.is_some() && !adopted } else { self.force.is_pending() };
+        if awaited && from == verdict.source && catch_up.stamp() == Some(verdict.stamp) {
+            self.catch_up(now, catch_up, None);
+        }
+    }
+
+    fn replace_record(&mut self, now: BootTime, record: Record) {
+        let replica = &mut self.electorate.replica;
+        self.saver.replace_all(replica.record().is_some() && record.stamp.epoch > replica.stamp().epoch);
+        replica.replace(record);
+        self.keyring.install(replica, &mut self.totem);
+        self.rules_changed(now);
+    }
+
+    fn tend_force(&mut self, now: BootTime) {
+        if !self.force.is_pending() {
+            return;
+        }
+        let situation = self.situation(now);
+        match self.force.tend(situation, &self.view, &mut self.electorate, &mut self.outbox) {
+            None => {}
+            Some(force::Action::Submit(id, edit)) => {
+                if let Err(refusal) = self.submissions.push_change(id, Work::Edit(edit), situation) {
+                    self.outbox.answer(id, Err(refusal));
+                }
+            }
+            Some(force::Action::Rewrite { stamp, rules, changes }) => {
+                match self.electorate.replica.record().map(|record| record.stamp) {
+                    Some(base) => {
+                        self.apply_step(now, &Arc::new(Step { base, stamp, rules: Some(rules), ..Step::default() }));
+                    }
+                    None => self.replace_record(now, Record::new(stamp, rules)),
+                }
+                self.electorate.unblocked = true;
+                self.totem.ask_for_new_ring(now, &self.electorate);
+                self.outbox.warn(format!("quorum was forced: {}", describe::list(&changes)));
+            }
+        }
+    }
+
+    fn use_file(&mut self, now: BootTime, file: Settings) {
+        self.electorate.set_file(&file);
+        self.config.settings = file;
+        self.rules_changed(now);
+        if self.electorate.replica.record().is_none() || self.electorate.replica.is_committed() {
+            self.update_base();
+        }
+        self.totem.reconsider(now);
     }
 
     fn rules_changed(&mut self, now: BootTime) {
-        self.refresh_view(now);
-        self.publish_addresses(now);
+        self.recount(now);
+        self.install_addresses(now);
     }
 
-    fn follow_record_with_base(&mut self) {
-        let file = &self.config.settings;
-        let base = match self.electorate.replica.record() {
-            Some(record) => merge::follow(self.saver.base(), file, &record.rules.roll.settings()),
-            None => file.clone(),
-        };
-        self.saver.set_base(base);
+    fn install_addresses(&mut self, now: BootTime) {
+        let table = self.addresses.refresh(self.electorate.rules(), &self.config, &mut self.outbox);
+        self.totem.set_addresses(now, table);
     }
 
-    fn notice(&mut self, warning: bool, text: impl Into<String>) {
-        self.events.push_back(Event::Notice { warning, text: text.into() });
+    fn update_base(&mut self) {
+        durable::update_base(&self.config.settings, &self.electorate.replica, &mut self.saver);
+    }
+
+    fn handle_removal(&mut self, now: BootTime) {
+        self.lifecycle.handle_removal(self.situation(now), &mut self.electorate, &mut self.saver);
     }
 }

@@ -1,24 +1,24 @@
 //! Short notes between the daemons of one ring, which mean nothing to the node. Each may be lost, repeated or late.
 
-use totem::{BootTime, NodeId, Route};
+use std::collections::VecDeque;
 
-use super::Node;
-use crate::message::Message;
+use totem::{NodeId, Ring};
 
 const MAX_UNREAD: usize = 64;
 
-impl Node {
-    pub fn send_note(&mut self, now: BootTime, to: &[NodeId], note: Vec<u8>) {
-        self.input(now, |node| node.totem.send_upper(now, to, Route::AllLinks, Message::Note(note)));
-    }
+#[derive(Default)]
+pub struct Notes {
+    unread: VecDeque<(NodeId, Vec<u8>)>,
+}
 
-    pub fn poll_note(&mut self) -> Option<(NodeId, Vec<u8>)> {
-        self.notes.pop_front()
-    }
-
-    pub(super) fn handle_note(&mut self, from: NodeId, note: Vec<u8>) {
-        if self.view.ring.contains(from) && self.notes.len() < MAX_UNREAD {
-            self.notes.push_back((from, note));
+impl Notes {
+    pub fn receive(&mut self, ring: &Ring, from: NodeId, note: Vec<u8>) {
+        if ring.contains(from) && self.unread.len() < MAX_UNREAD {
+            self.unread.push_back((from, note));
         }
+    }
+
+    pub fn poll(&mut self) -> Option<(NodeId, Vec<u8>)> {
+        self.unread.pop_front()
     }
 }

@@ -1,0 +1,44 @@
+//! What this node last knew to be committed, and telling clients of each commit.
+
+use super::outbox::Outbox;
+use crate::electorate::Electorate;
+use crate::record::Stamp;
+use crate::rules::Rules;
+use crate::{Event, describe};
+
+pub struct Commits {
+    /// The rules that clients were last told of.
+    rules: Rules,
+    /// Of the last commit in this run.
+    stamp: Option<Stamp>,
+}
+
+impl Commits {
+    pub fn new(rules: Rules) -> Self {
+        Self { rules, stamp: None }
+    }
+
+    pub fn rules(&self) -> &Rules {
+        &self.rules
+    }
+
+    /// Marks this node's record as committed, and announces what it changed. True if the rules are new.
+    pub fn commit(&mut self, electorate: &mut Electorate, outbox: &mut Outbox) -> bool {
+        electorate.replica.commit().for_each(|event| outbox.event(event));
+        let (rules, stamp) = (electorate.rules(), electorate.replica.stamp());
+        if let Some(last) = self.stamp.replace(stamp) {
+            let same_history = self.rules.cluster == rules.cluster && self.rules.forced == rules.forced;
+            assert!(!same_history || stamp >= last, "the committed record fell from {last:?} to {stamp:?}");
+        }
+        if rules.fingerprint == self.rules.fingerprint {
+            return false;
+        }
+        // How the first record differs from the file is no change to the cluster; `status` shows it.
+        let changes = if self.rules.founded { describe::changes(&self.rules.roll, &rules.roll) } else { Vec::new() };
+        if !changes.is_empty() {
+            outbox.event(Event::Settings { changes });
+        }
+        self.rules = rules.clone();
+        true
+    }
+}

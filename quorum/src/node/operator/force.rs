@@ -1,0 +1,160 @@
+//! `expected-votes --force`: giving quorum to a ring whose majority is lost for good.
+
+use totem::{BootTime, NodeId, Route};
+
+use crate::RefusalKind::{InProgress, Invalid, NoQuorum, Unknown, WouldLoseQuorum};
+use crate::electorate::Electorate;
+use crate::message::{Edit, RingMessage};
+use crate::node::outbox::Outbox;
+use crate::node::situation::Situation;
+use crate::node::view::RingView;
+use crate::record::Stamp;
+use crate::rules::Rules;
+use crate::{Refusal, Reply, RequestId, describe, edit, tally, timing};
+
+enum Stage {
+    /// Waiting for the ring to settle, and for the newest record in it.
+    Fetching { fetch_at: BootTime },
+    /// The record is rewritten with these changes, and waits for a ring to commit it.
+    Rewritten(Vec<String>),
+}
+
+struct Pending {
+    id: RequestId,
+    votes: u32,
+    stage: Stage,
+    gives_up_at: BootTime,
+}
+
+/// What the node must do for it.
+pub enum Action {
+    /// Quorum came back by itself, so this is an ordinary change.
+    Submit(RequestId, Edit),
+    /// Give this node's record these rules and this stamp, and have the next ring judged by it.
+    Rewrite { stamp: Stamp, rules: Rules, changes: Vec<String> },
+}
+
+#[derive(Default)]
+pub struct Force {
+    pending: Option<Pending>,
+}
+
+impl Force {
+    pub fn start(&mut self, id: RequestId, votes: u32, confirmed: bool, situation: Situation) -> Result<(), Refusal> {
+        if !confirmed {
+            return Err(NoQuorum.because(format!(
+                "this node has no quorum, so the absent nodes may be running with it. Giving this side quorum too would be \
+                 a split brain, and whatever they committed since would be lost. Only if they are powered off or fenced, \
+                 run `quorumctl expected-votes {votes} --force`"
+            )));
+        }
+        if self.is_pending() {
+            return Err(InProgress.because("in progress: force is being applied already"));
+        }
+        let stage = Stage::Fetching { fetch_at: situation.now };
+        self.pending = Some(Pending { id, votes, stage, gives_up_at: situation.request_deadline() });
+        Ok(())
+    }
+
+    pub fn is_pending(&self) -> bool {
+        self.pending.is_some()
+    }
+
+    pub fn tend(
+        &mut self,
+        situation: Situation,
+        view: &RingView,
+        electorate: &mut Electorate,
+        outbox: &mut Outbox,
+    ) -> Option<Action> {
+        let Pending { id, votes, stage, gives_up_at } = self.pending.as_mut()?;
+        let (id, votes, now) = (*id, *votes, situation.now);
+        let (have, verdict) = (electorate.replica.stamp(), view.verdict());
+        let commits =
+            situation.quorate && situation.can_commit && situation.adopted && electorate.replica.is_committed();
+        let too_late = now >= *gives_up_at || situation.withdrawn;
+        let answer = match stage {
+            Stage::Fetching { .. } if commits => {
+                self.pending = None;
+                return Some(Action::Submit(id, Edit::ExpectedVotes(votes)));
+            }
+            Stage::Fetching { .. } if too_late => {
+                Err(NoQuorum.because("the ring did not settle, so nothing was forced; try again"))
+            }
+            Stage::Fetching { .. } if !situation.can_commit && !situation.frozen && have >= verdict.stamp => {
+                match forced_rules(votes, view, electorate) {
+                    Ok((rules, changes)) => {
+                        *stage = Stage::Rewritten(changes.clone());
+                        let (epoch, version) = (rules.forced.len() as u32, have.version.saturating_add(1));
+                        return Some(Action::Rewrite {
+                            stamp: Stamp { epoch, version, by: None, ..have },
+                            rules,
+                            changes,
+                        });
+                    }
+                    Err(refusal) => Err(refusal),
+                }
+            }
+            Stage::Fetching { fetch_at } => {
+                if now >= *fetch_at {
+                    *fetch_at = now + timing::refetch_record(situation.timeout);
+                    if !view.passes() && have < verdict.stamp {
+                        let fetch = RingMessage::Fetch { have };
+                        outbox.send_in_ring(view.ring().id, vec![verdict.source], Route::AllLinks, fetch);
+                    }
+                }
+                return None;
+            }
+            Stage::Rewritten(changes) if commits => Ok(Reply::Done(std::mem::take(changes))),
+            Stage::Rewritten(_) if too_late => {
+                Err(Unknown.because("the record was forced, but this node has no quorum yet; see `quorumctl why`"))
+            }
+            Stage::Rewritten(_) => return None,
+        };
+        self.pending = None;
+        outbox.answer(id, answer);
+        None
+    }
+
+    pub fn deadline(&self) -> BootTime {
+        self.pending.as_ref().map_or(BootTime::NEVER, |pending| match pending.stage {
+            Stage::Fetching { fetch_at } => pending.gives_up_at.min(fetch_at),
+            Stage::Rewritten(_) => pending.gives_up_at,
+        })
+    }
+}
+
+/// The rules of the next epoch, under which this ring has quorum, and what they change.
+fn forced_rules(votes: u32, view: &RingView, electorate: &mut Electorate) -> Result<(Rules, Vec<String>), Refusal> {
+    let (ring, old, stateless) = (view.ring(), electorate.rules().clone(), &view.verdict().stateless);
+    if !old.founded && electorate.joins_only() {
+        return Err(Invalid.because(
+            "no node here has the cluster's state, and this host never founds a cluster; use force on a host that has it",
+        ));
+    }
+    // Whoever else lacks the record gets it, and its vote, from the forced ring.
+    let here = |id: NodeId| id == view.me() || (old.founded && ring.contains(id) && !stateless.contains(&id));
+    let mut roll = old.next.clone().unwrap_or_else(|| old.roll.clone());
+    roll.voters.iter_mut().for_each(|(id, voter)| voter.suspended &= !here(*id));
+    edit::set_expected_votes(&mut roll, votes, here)?;
+    roll.place_tie_breaker(here);
+    if !tally::suffice(&roll, ring.ids().filter(|id| here(*id))) {
+        let have: u32 = ring.ids().filter(|id| here(*id)).map(|id| roll.votes_of(id)).sum();
+        return Err(WouldLoseQuorum.because(format!(
+            "the nodes here that hold the record have {have} votes, too few of {votes}; force expected votes of {}",
+            have.max(1)
+        )));
+    }
+    let mut changes = describe::changes(&old.roll, &roll);
+    changes
+        .extend((!old.founded).then(|| "a new, empty cluster is founded, since no node here has a record".to_owned()));
+    let (mark, cluster) = (electorate.rng.u64(1..), electorate.rng.u64(1..));
+    let rules = old.edited(|rules| {
+        rules.next = Some(roll);
+        rules.finish_change(ring);
+        rules.forced.push(mark);
+        rules.cluster = if rules.cluster == 0 { cluster } else { rules.cluster };
+        rules.founded = true;
+    });
+    Ok((rules, changes))
+}

@@ -1,0 +1,87 @@
+//! Reading attributes from this node's copy, once that is known to be the newest.
+
+use std::collections::VecDeque;
+
+use totem::BootTime;
+
+use super::outbox::Outbox;
+use super::situation::{Situation, no_quorum};
+use crate::RefusalKind::{Busy, NoQuorum};
+use crate::replica::Replica;
+use crate::{Refusal, Reply, RequestId};
+
+const MAX_WAITING: usize = 16_384;
+
+pub struct Read {
+    pub id: RequestId,
+    /// `None` lists all.
+    pub key: Option<String>,
+}
+
+impl Read {
+    pub fn answer(self, replica: &Replica, outbox: &mut Outbox) {
+        let attrs = replica.record().map(|record| &record.attrs);
+        let reply = match &self.key {
+            Some(key) => Reply::Attr(attrs.and_then(|attrs| attrs.get(key)).cloned()),
+            None => Reply::Attrs(attrs.cloned().unwrap_or_default()),
+        };
+        outbox.answer(self.id, Ok(reply));
+    }
+}
+
+/// When a read may be answered.
+pub enum Turn {
+    Now,
+    /// An uncommitted step touches what it reads.
+    AfterCommit,
+    /// Steps commit without witnesses, so a witness must first see an empty batch of its own committed.
+    AfterBarrier,
+}
+
+pub fn turn(read: &Read, stale: bool, witness: bool, situation: Situation, replica: &Replica) -> Result<Turn, Refusal> {
+    if !stale && !situation.quorate {
+        return Err(
+            NoQuorum.because("this node has no quorum, so its copy may be old; ask for a stale read to see it anyway")
+        );
+    }
+    // No step commits before every full member has applied it, so a copy with nothing in doubt is the newest.
+    if stale || (!witness && situation.adopted && !replica.is_in_doubt(read.key.as_deref())) {
+        return Ok(Turn::Now);
+    }
+    situation.check_changeable()?;
+    Ok(if witness { Turn::AfterBarrier } else { Turn::AfterCommit })
+}
+
+/// The reads that wait for a commit, each with the time at which it gives up.
+#[derive(Default)]
+pub struct WaitingReads {
+    queue: VecDeque<(Read, BootTime)>,
+}
+
+impl WaitingReads {
+    pub fn push(&mut self, read: Read, situation: Situation) -> Result<(), Refusal> {
+        if self.queue.len() >= MAX_WAITING {
+            return Err(Busy.because("too many reads are waiting; try again"));
+        }
+        self.queue.push_back((read, situation.request_deadline()));
+        Ok(())
+    }
+
+    pub fn handle_commit(&mut self, replica: &Replica, outbox: &mut Outbox) {
+        assert!(replica.is_committed(), "a read would see an uncommitted write");
+        self.queue.drain(..).for_each(|(read, _)| read.answer(replica, outbox));
+    }
+
+    /// Refuses those that have lost quorum, or run out of time.
+    pub fn expire(&mut self, situation: Situation, outbox: &mut Outbox) {
+        let slow =
+            || NoQuorum.because("too few nodes have stored the last change; ask for a stale read to see it anyway");
+        while let Some((read, _)) = self.queue.pop_front_if(|(_, at)| !situation.quorate || situation.now >= *at) {
+            outbox.answer(read.id, Err(if situation.quorate { slow() } else { no_quorum() }));
+        }
+    }
+
+    pub fn deadline(&self) -> BootTime {
+        self.queue.front().map_or(BootTime::NEVER, |(_, at)| *at)
+    }
+}

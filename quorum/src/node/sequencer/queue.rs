@@ -1,0 +1,131 @@
+//! The batches that wait at the sequencer, and deciding what becomes of each.
+
+use std::collections::VecDeque;
+
+use totem::{Key, Member, NodeId};
+
+use super::Inputs;
+use super::followers::Followers;
+use crate::Refusal;
+use crate::RefusalKind::{InProgress, Invalid};
+use crate::message::{Batch, Edit, Work};
+use crate::record::{Outcome, Receipt, Record, Step};
+use crate::roll::Roll;
+use crate::writes::{self, Draft};
+
+/// A step stops taking in batches at this size.
+const STEP_BYTES: usize = 1 << 20;
+
+/// Names one batch of one run of a node.
+#[derive(Clone, Copy)]
+pub struct BatchId {
+    member: Member,
+    number: u64,
+}
+
+impl BatchId {
+    pub fn receipt(self, outcomes: Vec<Outcome>) -> (NodeId, Receipt) {
+        (self.member.id, Receipt { incarnation: self.member.incarnation, batch: self.number, outcomes })
+    }
+
+    /// A step that only gives this batch its outcome.
+    pub fn closing_step(self, outcome: Outcome) -> Step {
+        Step { receipts: vec![self.receipt(vec![outcome])], ..Step::default() }
+    }
+
+    fn is_done_in(self, record: &Record) -> bool {
+        let receipt = record.receipts.get(&self.member.id);
+        receipt.is_some_and(|it| it.incarnation == self.member.incarnation && it.batch >= self.number)
+    }
+}
+
+/// What the batches at the head of the queue come to.
+pub enum Proposal {
+    /// It changes attributes and receipts only.
+    Attributes(Step),
+    Keys(Step),
+    /// New voters or options, which need a lease check first.
+    Roll(Roll, BatchId),
+}
+
+pub struct BatchQueue {
+    /// At most one for each member.
+    waiting: VecDeque<(BatchId, Work)>,
+    /// By position: the number of the newest batch taken in.
+    newest: Vec<u64>,
+}
+
+impl BatchQueue {
+    pub fn new(members: usize) -> Self {
+        Self { waiting: VecDeque::new(), newest: vec![0; members] }
+    }
+
+    /// False for a repeat.
+    pub fn push(&mut self, position: usize, member: Member, batch: Batch) -> bool {
+        if batch.number <= self.newest[position] {
+            return false;
+        }
+        self.newest[position] = batch.number;
+        self.waiting.retain(|(id, _)| id.member.id != member.id);
+        self.waiting.push_back((BatchId { member, number: batch.number }, batch.work));
+        true
+    }
+
+    /// Takes one edit or rotation, or else as many batches of writes as fit in a step.
+    pub fn propose(&mut self, inputs: &Inputs<'_>, followers: &Followers) -> Option<Proposal> {
+        let record = inputs.replica.record()?;
+        // An earlier ring may have done it already.
+        self.waiting.retain(|(id, _)| !id.is_done_in(record));
+        Some(match self.waiting.pop_front()? {
+            (id, Work::Edit(edit)) => match edited_roll(&edit, inputs, followers) {
+                Ok(roll) if roll != inputs.view.rules().roll => Proposal::Roll(roll, id),
+                Ok(_) => Proposal::Attributes(id.closing_step(Outcome::Done(Vec::new()))),
+                Err(refusal) => Proposal::Attributes(id.closing_step(Outcome::Refused(refusal))),
+            },
+            (id, Work::RotateKey(new)) => rotation(id, inputs.keyring.sealing(inputs.replica), new, record),
+            first @ (_, Work::Writes(_)) => {
+                self.waiting.push_front(first);
+                Proposal::Attributes(self.decide_writes(record))
+            }
+        })
+    }
+
+    fn decide_writes(&mut self, record: &Record) -> Step {
+        let (mut draft, mut receipts, mut bytes) = (Draft::new(record), Vec::new(), 0);
+        while bytes < STEP_BYTES
+            && let Some((id, Work::Writes(writes))) =
+                self.waiting.pop_front_if(|(_, work)| matches!(work, Work::Writes(_)))
+        {
+            bytes += writes.iter().map(writes::weight).sum::<usize>();
+            receipts.push(id.receipt(writes.into_iter().map(|write| draft.decide(write)).collect()));
+        }
+        Step { writes: draft.writes, receipts, ..Step::default() }
+    }
+}
+
+fn edited_roll(edit: &Edit, inputs: &Inputs<'_>, followers: &Followers) -> Result<Roll, Refusal> {
+    let view = inputs.view;
+    if let Edit::Remove { id } = edit {
+        if view.rules().removed.contains(id) {
+            return Ok(view.rules().roll.clone());
+        }
+        if view.ring().position(*id).and_then(|at| followers.progress(at)).is_some_and(|it| it.wishes.leaving) {
+            return Err(InProgress.because(format!("in progress: node {id} is leaving already")));
+        }
+    }
+    view.edited_roll(edit)
+}
+
+fn rotation(id: BatchId, old: &Key, new: Key, record: &Record) -> Proposal {
+    let outcome = if record.keys.is_rotating() {
+        Outcome::Refused(InProgress.because("in progress: a key rotation is under way already"))
+    } else if *old == new {
+        Outcome::Done(Vec::new())
+    } else if record.keys.was_used(&new) {
+        Outcome::Refused(Invalid.because("the cluster has used that key before; make a new one"))
+    } else {
+        let step = id.closing_step(Outcome::Done(vec![format!("key: {} -> {}", old.id(), new.id())]));
+        return Proposal::Keys(Step { keys: Some(record.keys.offering(old.clone(), new)), ..step });
+    };
+    Proposal::Attributes(id.closing_step(outcome))
+}

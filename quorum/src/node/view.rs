@@ -1,0 +1,144 @@
+//! The installed ring, as the vote rules see it.
+
+use std::sync::Arc;
+
+use totem::{BootTime, NodeId, Ring};
+
+use crate::card::Verdict;
+use crate::electorate::Electorate;
+use crate::message::Edit;
+use crate::record::Stamp;
+use crate::replica::Replica;
+use crate::roll::Roll;
+use crate::rules::Rules;
+use crate::tally::Tally;
+use crate::{Lease, Obstacle, Refusal, Status, edit};
+
+pub struct RingView {
+    me: NodeId,
+    ring: Arc<Ring>,
+    entered_at: BootTime,
+    verdict: Verdict,
+    rules: Rules,
+    count: Count,
+}
+
+/// What follows from the ring and the rules.
+#[derive(Default)]
+struct Count {
+    tally: Tally,
+    expected_votes: u32,
+    total_votes: u32,
+    quorum: u32,
+    entitled: bool,
+    passes_alone: bool,
+    can_commit: bool,
+}
+
+impl RingView {
+    /// The ring of one in which every run begins.
+    pub fn at_start(now: BootTime, ring: &Arc<Ring>, rules: &Rules) -> Self {
+        let me = ring.id.representative;
+        let verdict = Verdict {
+            obstacle: Some(rules.tally(ring.ids()).shortfall(|_| true).unwrap_or(Obstacle::Forming)),
+            source: me,
+            stamp: Stamp::default(),
+            refused: Vec::new(),
+            rules: None,
+            stateless: Vec::new(),
+            claimed_votes: 0,
+        };
+        Self { me, ring: ring.clone(), entered_at: now, verdict, rules: rules.clone(), count: Count::default() }
+    }
+
+    /// `recount` must follow.
+    pub fn enter(&mut self, now: BootTime, ring: &Arc<Ring>, mut verdict: Verdict, own_rules: &Rules) {
+        self.rules = verdict.rules.take().and_then(|whole| whole.apply([])).unwrap_or_else(|| own_rules.clone());
+        if verdict.refused.contains(&self.me) {
+            verdict.obstacle = Some(Obstacle::NotListed);
+        }
+        (self.ring, self.entered_at, self.verdict) = (ring.clone(), now, verdict);
+    }
+
+    /// To be called when the ring or this node's rules have changed.
+    pub fn recount(&mut self, electorate: &Electorate) {
+        if self.is_adopted_by(&electorate.replica) || !self.passes() {
+            self.rules = electorate.rules().clone();
+        }
+        let (ring, rules, roll) = (&self.ring, &self.rules, &self.rules.roll);
+        let named: u32 = ring.ids().map(|id| roll.votes_of(id)).fold(0, u32::saturating_add);
+        let tally = rules.tally(ring.ids());
+        // A lone `two_node` founder can commit nothing, and has waived what the wait is for.
+        let lone_founder = roll.is_two_node() && (ring.members.len() == 1 || self.count.entitled);
+        self.count = Count {
+            expected_votes: roll.expected_votes(),
+            total_votes: if rules.founded || roll.listed { named } else { named.max(self.verdict.claimed_votes) },
+            quorum: roll.bar().quorum(),
+            entitled: self.passes() && (rules.founded || lone_founder) && rules.counts_on(self.me),
+            passes_alone: self.passes() && tally.passes(|at| ring.members[at].id == self.me),
+            can_commit: self.passes() && tally.commits(|_| true),
+            tally,
+        };
+    }
+
+    pub fn me(&self) -> NodeId {
+        self.me
+    }
+
+    pub fn ring(&self) -> &Arc<Ring> {
+        &self.ring
+    }
+
+    pub fn entered_at(&self) -> BootTime {
+        self.entered_at
+    }
+
+    pub fn verdict(&self) -> &Verdict {
+        &self.verdict
+    }
+
+    /// In a ring that passes, the ring's; otherwise this node's own.
+    pub fn rules(&self) -> &Rules {
+        &self.rules
+    }
+
+    pub fn tally(&self) -> &Tally {
+        &self.count.tally
+    }
+
+    /// Whether the ring was judged to have the votes for quorum.
+    pub fn passes(&self) -> bool {
+        self.verdict.obstacle.is_none()
+    }
+
+    /// Whether this node's votes suffice by themselves.
+    pub fn passes_alone(&self) -> bool {
+        self.count.passes_alone
+    }
+
+    /// Whether the ring and the rules let this node report quorum, given promises enough.
+    pub fn is_entitled(&self) -> bool {
+        self.count.entitled
+    }
+
+    /// False in a ring that fails, and for one node of a `two_node` pair.
+    pub fn can_commit(&self) -> bool {
+        self.count.can_commit
+    }
+
+    /// Whether that copy of the record is the one that this ring works on.
+    pub fn is_adopted_by(&self, replica: &Replica) -> bool {
+        self.passes() && replica.stamp().is_of(self.ring.id)
+    }
+
+    /// The voters after that edit, or why this ring must refuse it.
+    pub fn edited_roll(&self, edit: &Edit) -> Result<Roll, Refusal> {
+        let present: Vec<NodeId> = self.ring.ids().filter(|id| !self.rules.removed.contains(id)).collect();
+        edit::apply(&self.rules.roll, edit, &present)
+    }
+
+    pub fn status(&self, lease: Option<Lease>) -> Status {
+        let Count { expected_votes, total_votes, quorum, .. } = self.count;
+        Status { node_id: self.me, ring: self.ring.clone(), expected_votes, total_votes, quorum, lease }
+    }
+}
