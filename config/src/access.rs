@@ -1,4 +1,4 @@
-//! Who, besides root and the daemon's user, may change the cluster.
+//! Who, besides root and the daemon's user, may do more than see the state.
 
 use std::path::Path;
 
@@ -11,6 +11,8 @@ use super::diagnostic::{Diagnostic, Problem};
 pub struct Access {
     pub users: Vec<String>,
     pub groups: Vec<String>,
+    pub program_users: Vec<String>,
+    pub program_groups: Vec<String>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -19,8 +21,22 @@ pub struct AllowedIds {
     pub gids: Vec<u32>,
 }
 
+impl AllowedIds {
+    pub fn include(&self, uid: u32, gids: &[u32]) -> bool {
+        self.uids.contains(&uid) || gids.iter().any(|gid| self.gids.contains(gid))
+    }
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Allowed {
+    /// They may do everything.
+    pub admins: AllowedIds,
+    /// They may use attributes, groups and holds.
+    pub programs: AllowedIds,
+}
+
 impl Access {
-    pub(super) fn resolve(&self, file: &Path) -> (AllowedIds, Vec<Diagnostic>) {
+    pub(super) fn resolve(&self, file: &Path) -> (Allowed, Vec<Diagnostic>) {
         let mut warnings = Vec::new();
         let mut resolve = |names: &[String], kind: &str, look_up: fn(&str) -> Option<u32>| {
             let ids = names.iter().filter_map(|name| {
@@ -33,8 +49,12 @@ impl Access {
             });
             ids.collect()
         };
-        let uids = resolve(&self.users, "user", |name| Some(User::from_name(name).ok()??.uid.as_raw()));
-        let gids = resolve(&self.groups, "group", |name| Some(Group::from_name(name).ok()??.gid.as_raw()));
-        (AllowedIds { uids, gids }, warnings)
+        let mut level = |users, groups| AllowedIds {
+            uids: resolve(users, "user", |name| Some(User::from_name(name).ok()??.uid.as_raw())),
+            gids: resolve(groups, "group", |name| Some(Group::from_name(name).ok()??.gid.as_raw())),
+        };
+        let admins = level(&self.users, &self.groups);
+        let programs = level(&self.program_users, &self.program_groups);
+        (Allowed { admins, programs }, warnings)
     }
 }

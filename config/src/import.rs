@@ -52,7 +52,7 @@ impl Import {
         let mut notes: Vec<_> = notes.map(|note| source.warning(note)).collect();
         notes.extend(grant_from_folder(&source.path.with_file_name("uidgid.d"), &mut document.access));
         if document.access != Access::default() {
-            let help = "those users and groups may change the cluster; anyone may read its state";
+            let help = "those users and groups may change the cluster; anyone may see its state";
             notes.push(source.warning(Problem::new("`uidgid` becomes [access]", help)));
         }
         let public = conf.entries.iter().filter(|entry| entry.path != "totem.key");

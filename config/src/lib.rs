@@ -25,7 +25,7 @@ use std::path::{Path, PathBuf};
 use quorum::{Config, Settings};
 use totem::{Key, NodeId};
 
-pub use access::{Access, AllowedIds};
+pub use access::{Access, Allowed, AllowedIds};
 pub use diagnostic::{Diagnostic, Error};
 pub use document::{DEFAULT_PORT, Document, Local, LocalAddress, QuorumTable, Transport, id_from_address};
 pub use import::Import;
@@ -83,7 +83,7 @@ impl ConfigFile {
     }
 
     /// Looks up the names in `[access]`. One that this host does not know gains nothing, and gets a warning.
-    pub fn access(&self) -> (AllowedIds, Vec<Diagnostic>) {
+    pub fn access(&self) -> (Allowed, Vec<Diagnostic>) {
         self.document.access.resolve(&self.path)
     }
 
@@ -117,7 +117,7 @@ impl ConfigFile {
 /// A file that a daemon has accepted, with the names in `[access]` looked up.
 pub struct Loaded {
     pub file: ConfigFile,
-    pub allowed: AllowedIds,
+    pub allowed: Allowed,
 }
 
 impl Loaded {

@@ -37,7 +37,7 @@ const TABLES: &[(&str, &[&str])] = &[
     ("quorum", QUORUM_KEYS),
     ("node", &["id", "name", "addresses", "votes", "witness", "priority"]),
     ("local", &["id", "name", "addresses", "votes", "witness", "priority", "clear_node_high_bit"]),
-    ("access", &["users", "groups"]),
+    ("access", &["users", "groups", "program_users", "program_groups"]),
     ("metrics", &["listen"]),
 ];
 
@@ -164,6 +164,8 @@ pub fn document(tree: &[Item]) -> Result<(Document, Places), Problem> {
         access: Access {
             users: access.read("users", access_names)?.unwrap_or_default(),
             groups: access.read("groups", access_names)?.unwrap_or_default(),
+            program_users: access.read("program_users", access_names)?.unwrap_or_default(),
+            program_groups: access.read("program_groups", access_names)?.unwrap_or_default(),
         },
         metrics: top.table("metrics")?.read("listen", |item| item.parsed(listen_help, parse_listen))?,
     };

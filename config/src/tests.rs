@@ -147,7 +147,10 @@ fn no_damage_to_a_file_causes_a_panic() {
 
 #[test]
 fn the_writer_keeps_text_as_text_and_settings_as_they_are() {
-    let mut file = with("[access]\nusers = [\"a'\\\"b\", 12]\n[metrics]\nlisten = 9405").unwrap();
+    let mut file = with(
+        "[access]\nusers = [\"a'\\\"b\", 12]\nprogram_users = 7\nprogram_groups = \"web\"\n[metrics]\nlisten = 9405",
+    )
+    .unwrap();
     assert_eq!(file.document.metrics, Some("127.0.0.1:9405".parse().unwrap()));
     let Located::Found(identity) = file.locate(NodeId::new(1), None).unwrap() else { panic!("node 1 is listed") };
     let mut settings = file.settings(&identity);
@@ -161,8 +164,12 @@ fn the_writer_keeps_text_as_text_and_settings_as_they_are() {
 
 #[test]
 fn access_takes_names_and_numbers_and_warns_of_strangers() {
-    let (allowed, warnings) = with("[access]\nusers = [\"root\", 77, \"no such\"]\ngroups = 5").unwrap().access();
-    assert_eq!(allowed, AllowedIds { uids: vec![0, 77], gids: vec![5] });
+    let (allowed, warnings) =
+        with("[access]\nusers = [\"root\", 77, \"no such\"]\ngroups = 5\nprogram_groups = [\"root\"]")
+            .unwrap()
+            .access();
+    assert_eq!(allowed.admins, AllowedIds { uids: vec![0, 77], gids: vec![5] });
+    assert_eq!(allowed.programs, AllowedIds { uids: vec![], gids: vec![0] });
     assert!(matches!(&warnings[..], [only] if only.message.contains("no such")));
 }
 

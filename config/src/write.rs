@@ -59,11 +59,17 @@ impl Document {
             ("multicast_group", self.multicast_group.map(quoted)),
         ];
         let names = |names: &[String]| list(names, |name| quoted(name));
+        let access = [
+            ("users", names(&self.access.users)),
+            ("groups", names(&self.access.groups)),
+            ("program_users", names(&self.access.program_users)),
+            ("program_groups", names(&self.access.program_groups)),
+        ];
         let mut tables = vec![
             table("[cluster]", cluster),
             table("[totem]", totem),
             table("[quorum]", self.quorum_lines()),
-            table("[access]", [("users", names(&self.access.users)), ("groups", names(&self.access.groups))]),
+            table("[access]", access),
             table("[metrics]", [("listen", self.metrics.map(quoted))]),
         ];
         for (&id, node) in &self.nodes {

@@ -21,7 +21,7 @@ pub struct Args {
     name: Option<String>,
     #[arg(long, default_value_t = 1)]
     votes: u32,
-    /// It votes, but never leads and serves no groups
+    /// It votes, but never leads, serves no groups or attributes, and takes no changes
     #[arg(long)]
     witness: bool,
     /// At an election the highest leads

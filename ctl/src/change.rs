@@ -2,7 +2,7 @@
 
 use std::process::ExitCode;
 
-use quorumd_ipc::{Done, NodeRef};
+use quorumd_ipc::{Done, NodeRef, Request};
 
 use super::text::printable;
 use super::{Context, Outcome};
@@ -32,6 +32,9 @@ pub enum Command {
         /// Only show what would change
         #[arg(long)]
         dry_run: bool,
+        /// Act as SIGHUP does: remove a node only if every member's file drops it. `systemctl reload` uses this
+        #[arg(long)]
+        as_signal: bool,
     },
     /// Hand leadership on to another node
     StepDown,
@@ -45,11 +48,13 @@ pub fn run(command: Command, context: &Context) -> Outcome {
         Command::Remove { node } => client.remove(node),
         Command::Votes { node, votes } => client.set_votes(node, votes),
         Command::ExpectedVotes { votes, force } => client.set_expected_votes(votes, force),
-        Command::Reload { dry_run } => client.reload(dry_run).inspect(|done| {
-            if dry_run && !done.changes.is_empty() {
-                context.note("this is a dry run; a reload would make these changes:");
-            }
-        }),
+        Command::Reload { dry_run, as_signal } => {
+            client.call(&Request::Reload { dry_run, by_signal: as_signal }).inspect(|done: &Done| {
+                if dry_run && !done.changes.is_empty() {
+                    context.note("this is a dry run; a reload would make these changes:");
+                }
+            })
+        }
         Command::StepDown => client.step_down(),
         Command::Unblock => client.unblock(),
     };

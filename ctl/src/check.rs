@@ -7,7 +7,7 @@ use std::process::ExitCode;
 use std::time::Duration;
 
 use quorum::{NodeSpec, TieBreaker};
-use quorumd_config::{AllowedIds, ConfigFile, DEFAULT_PATH, Diagnostic, Located, format_duration};
+use quorumd_config::{Allowed, ConfigFile, DEFAULT_PATH, Diagnostic, Located, format_duration};
 use serde::Serialize;
 use totem::NodeId;
 
@@ -45,6 +45,8 @@ struct InForce {
     found_by: Option<&'static str>,
     uids: Vec<u32>,
     gids: Vec<u32>,
+    program_uids: Vec<u32>,
+    program_gids: Vec<u32>,
     metrics: Option<String>,
     warnings: Vec<Diagnostic>,
 }
@@ -70,7 +72,7 @@ impl Node {
 pub fn run(args: Args, context: &Context) -> Outcome {
     let file = ConfigFile::load(&args.file)?;
     let (document, options) = (&file.document, file.document.options());
-    let (AllowedIds { uids, gids }, access_warnings) = file.access();
+    let (Allowed { admins, programs }, access_warnings) = file.access();
     let mut warnings = [file.warnings.clone(), access_warnings].concat();
     let (key, key_warnings) = match file.read_key() {
         Ok((key, warnings)) => (Some(key), warnings),
@@ -105,8 +107,10 @@ pub fn run(args: Args, context: &Context) -> Outcome {
         nodes,
         this_node: identity.as_ref().map(|identity| identity.id),
         found_by: identity.map(|identity| identity.by),
-        uids,
-        gids,
+        uids: admins.uids,
+        gids: admins.gids,
+        program_uids: programs.uids,
+        program_gids: programs.gids,
         metrics: document.metrics.map(|address| address.to_string()),
         warnings,
     };
@@ -155,6 +159,10 @@ impl InForce {
             ("votes", format!("{} expected, quorum is {}", self.expected_votes, self.quorum)),
             ("options", if self.options.is_empty() { "none".to_owned() } else { joined(&self.options) }),
             ("access", format!("root and the daemon's user{}{}", also("uids", &self.uids), also("gids", &self.gids))),
+            (
+                "programs",
+                format!("those with access{}{}", also("uids", &self.program_uids), also("gids", &self.program_gids)),
+            ),
             ("metrics", self.metrics.clone().unwrap_or("off".to_owned())),
             ("this host", found.or(unmatched).unwrap_or_default()),
         ];

@@ -4,4 +4,5 @@ mod answer;
 mod corosync;
 pub(crate) mod groups;
 pub mod json;
+mod level;
 pub(crate) mod listener;

@@ -132,7 +132,7 @@ impl Driver {
                 self.obey(work, Command::Stop);
             }
             if pending.reload
-                && let Err(refusal) = self.handle.order_reload(Reload { dry_run: false, answer: None })
+                && let Err(refusal) = self.handle.order_reload(Reload::SIGNAL)
             {
                 warn!("ignoring SIGHUP: {refusal}");
             }

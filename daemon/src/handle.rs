@@ -91,8 +91,13 @@ pub struct AttrChange {
 /// An order to read this host's file again and apply it.
 pub struct Reload {
     pub dry_run: bool,
-    /// `None` for SIGHUP.
+    /// Tools send it to every host, unattended, so it removes no node on the word of one file.
+    pub by_signal: bool,
     pub answer: Option<oneshot::Sender<Answer>>,
+}
+
+impl Reload {
+    pub const SIGNAL: Self = Self { dry_run: false, by_signal: true, answer: None };
 }
 
 /// The protocol thread has ended.
@@ -170,6 +175,11 @@ impl NodeHandle {
         }
     }
 
+    pub fn is_witness(&self) -> bool {
+        let status = self.shared.status.load();
+        status.ring.member(status.node_id).is_some_and(|me| me.witness)
+    }
+
     /// The latest end of any lease published so far, with its grace.
     pub fn stop_by(&self) -> BootTime {
         BootTime(self.shared.stop_by.load(Ordering::Acquire))
@@ -201,9 +211,9 @@ impl NodeHandle {
     }
 
     /// Reads this host's file again, and applies it.
-    pub async fn reload(&self, dry_run: bool) -> Answer {
+    pub async fn reload(&self, dry_run: bool, by_signal: bool) -> Answer {
         let (sender, answer) = oneshot::channel();
-        self.order_reload(Reload { dry_run, answer: Some(sender) })?;
+        self.order_reload(Reload { dry_run, by_signal, answer: Some(sender) })?;
         answer.await.map_err(|_| Gone)?
     }
 

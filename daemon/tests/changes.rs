@@ -127,3 +127,16 @@ fn a_rotated_key_reaches_every_member_and_the_file_lets_an_absent_node_return() 
     let id = quorumd_config::key::read(&fresh).unwrap().0.id();
     assert_eq!(cluster.client(1).report().unwrap().key_id, id.to_string());
 }
+
+#[test]
+fn a_reload_as_a_signal_fails_on_a_bad_file_and_removes_no_member() {
+    let cluster = Cluster::running(3);
+    cluster.edit(1, "[quorum]", "[quorum]\nvots = 2");
+    let output = cluster.ctl(1, "reload --as-signal");
+    assert!(!output.status.success() && said(&output).contains("vots"));
+    cluster.configure(1, &cluster.config(&[1, 2]));
+    cluster.ctl(1, "reload --as-signal");
+    assert_eq!(cluster.client(1).status().unwrap().expected_votes, 3);
+    cluster.ctl_ok(1, "reload");
+    assert_eq!(cluster.client(1).status().unwrap().expected_votes, 2);
+}

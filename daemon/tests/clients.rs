@@ -130,7 +130,7 @@ fn attributes_are_shared_compared_and_watched() {
 }
 
 #[test]
-fn other_users_read_and_only_those_named_change() {
+fn access_has_three_levels() {
     if !nix::unistd::geteuid().is_root() {
         return eprintln!("skipped: only root can act as another user");
     }
@@ -142,20 +142,55 @@ fn other_users_read_and_only_those_named_change() {
     for path in program.ancestors().take(3) {
         std::fs::set_permissions(path, PermissionsExt::from_mode(0o755)).unwrap();
     }
-    let as_user = |gid, arguments: &str| {
+    let command = |gid, arguments: &str| {
         let mut command = Command::new(&program);
         command.env("QUORUMD_SOCKET", cluster.path(1, "socket")).args(arguments.split(' '));
-        command.uid(54_321).gid(gid).output().unwrap()
+        command.uid(54_321).gid(gid).stdin(Stdio::null());
+        command
     };
-    for reading in ["status", "wait", "attr list"] {
-        assert!(as_user(54_321, reading).status.success(), "{reading}");
-    }
-    let changes = ["attr set k v", "attr del k", "add 127.0.0.9", "remove 1", "votes 1 2", "expected-votes 2"];
-    for change in changes.into_iter().chain(["reload", "leave", "leave --cancel", "step-down", "unblock"]) {
-        assert!(said(&as_user(54_321, change)).contains("may only read"), "{change}");
-    }
-    cluster.edit(1, "[quorum]", "[access]\ngroups = [\"54322\"]\n[quorum]");
+    let as_user = |gid, arguments: &str| command(gid, arguments).output().unwrap();
+    let (guest, user_of_programs, admin) = (54_321, 54_322, 54_323);
+    cluster.edit(1, "[quorum]", "[access]\nprogram_groups = [54322]\ngroups = [\"54323\"]\n[quorum]");
     cluster.ctl_ok(1, "reload");
-    assert!(!as_user(54_321, "attr set k v").status.success());
-    assert!(as_user(54_322, "attr set k v").status.success());
+    cluster.ctl_ok(1, "attr set k private");
+
+    for seeing in ["status", "why", "wait", "history", "group list"] {
+        let output = as_user(guest, &format!("--json {seeing}"));
+        assert!(output.status.success() && !said(&output).contains("private"), "{seeing}");
+    }
+    let uses = ["attr get k", "attr get k --stale", "attr list", "attr set j v", "attr del j", "run -- true"];
+    for using in uses.into_iter().chain(["group send chat"]) {
+        assert!(said(&as_user(guest, using)).contains("may only see the state"), "{using}");
+        assert!(as_user(user_of_programs, using).status.success(), "{using}");
+    }
+    assert!(said(&as_user(guest, "attr watch")).contains("may only see the state"));
+    let changes = ["add 127.0.0.9", "remove 1", "votes 1 2", "expected-votes 2", "reload", "leave", "leave --cancel"];
+    for change in changes.into_iter().chain(["step-down", "unblock"]) {
+        for gid in [guest, user_of_programs] {
+            assert!(said(&as_user(gid, change)).contains("may not change the cluster"), "{change}");
+        }
+    }
+    assert!(as_user(admin, "votes 1 2").status.success() && as_user(admin, "attr get k").status.success());
+
+    let mut watching = command(user_of_programs, "attr watch").stdout(Stdio::piped()).spawn().unwrap();
+    let mut lines = BufReader::new(watching.stdout.take().unwrap()).lines();
+    assert!(lines.next().unwrap().unwrap().contains("private"));
+    cluster.edit(1, "program_groups = [54322]", "");
+    cluster.ctl_ok(1, "reload");
+    cluster.ctl_ok(1, "attr set k later");
+    assert!(lines.next().is_none(), "a watch outlived its user's rights");
+    assert!(!watching.wait().unwrap().success());
+}
+
+#[test]
+fn a_witness_serves_no_attributes() {
+    let mut cluster = Cluster::with(3, |config| config + "witness = true\n");
+    cluster.start(&[1, 2, 3]);
+    cluster.await_quorum(&[1, 2, 3]);
+    cluster.ctl_ok(1, "attr set k v");
+    for reading in ["attr get k", "attr get k --stale", "attr list", "attr list --stale", "attr watch"] {
+        let output = cluster.ctl(3, reading);
+        assert!(!output.status.success() && said(&output).contains("is a witness"), "{reading}");
+    }
+    cluster.stop(3);
 }

@@ -216,7 +216,7 @@ macro_rules! methods {
 
             /// Applies this host's file to the cluster.
             pub $($async)? fn reload(&mut self, dry_run: bool) -> Result<Done> {
-                self.call(&Request::Reload { dry_run })$(.$await)?
+                self.call(&Request::Reload { dry_run, by_signal: false })$(.$await)?
             }
 
             /// Returns once the wish is on disk. [`Report::leaving`] shows what it waits for.

@@ -96,6 +96,9 @@ pub enum Request {
     Reload {
         #[serde(default)]
         dry_run: bool,
+        /// As SIGHUP does it.
+        #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+        by_signal: bool,
     },
     Leave,
     CancelLeave,
@@ -382,7 +385,7 @@ pub enum RefusalKind {
     /// Too many requests or clients; try again.
     Busy,
     Invalid,
-    /// This user may only read.
+    /// `[access]` does not let this user do that.
     Denied,
     /// Changes came faster than the daemon could pass them on, so it ends the watch.
     TooSlow,

@@ -23,6 +23,7 @@ use totem::NodeId;
 use tracing::warn;
 
 use crate::clients::answer::Refused;
+use crate::clients::level::Level;
 use crate::handle::{Change, Command, NodeHandle};
 use facts::Facts;
 use map::Map;
@@ -36,6 +37,8 @@ const GROUPS_PATIENCE: Duration = Duration::from_millis(300);
 const UNBLOCK_KEY: &str = "quorum.cancel_wait_for_all";
 
 struct Listener {
+    /// Of its client. No client of a lower level may change its topic.
+    level: Level,
     topic: Option<Topic>,
     tell: Box<dyn Fn(&Notice)>,
 }
@@ -127,10 +130,10 @@ impl Service {
         granted("uid", &uid) || gids.iter().any(|gid| granted("gid", gid))
     }
 
-    pub fn listen(&self, tell: impl Fn(&Notice) + 'static) -> Listening<'_> {
+    pub fn listen(&self, level: Level, tell: impl Fn(&Notice) + 'static) -> Listening<'_> {
         self.last_listener.update(|last| last + 1);
         let number = self.last_listener.get();
-        self.listeners.borrow_mut().insert(number, Listener { topic: None, tell: Box::new(tell) });
+        self.listeners.borrow_mut().insert(number, Listener { level, topic: None, tell: Box::new(tell) });
         Listening { service: self, number }
     }
 
@@ -182,13 +185,18 @@ impl Service {
         Ok(existed)
     }
 
-    pub async fn answer(&self, ask: Ask) -> Result<serde_json::Value, Refused> {
+    pub async fn answer(&self, ask: Ask, level: Level) -> Result<serde_json::Value, Refused> {
         Ok(match ask {
             Ask::Hello => json!(self.handle.status().0.node_id.get()),
             Ask::Subscribe { listener, topic } => {
                 let revision = self.map().await?.borrow().revision();
                 let unknown = || RefusalKind::TooSlow.because("that listener has been disconnected");
-                self.listeners.borrow_mut().get_mut(&listener).ok_or_else(unknown)?.topic = topic;
+                self.listeners
+                    .borrow_mut()
+                    .get_mut(&listener)
+                    .filter(|it| it.level <= level)
+                    .ok_or_else(unknown)?
+                    .topic = topic;
                 if topic.is_none() {
                     self.ballot.cast(listener, true);
                 }
@@ -218,8 +226,11 @@ impl Service {
             }
             Ask::Shutdown { urgency, listener } => json!(self.try_shutdown(urgency, listener).await?),
             Ask::Vote { listener, agrees } => json!(self.ballot.cast(listener, agrees)),
+            Ask::Kill { id, .. } if self.handle.is_witness() && id != self.handle.status().0.node_id.get() => {
+                return Err(RefusalKind::Denied.because("this node is a witness and takes no changes").into());
+            }
             Ask::Kill { id, reason } => json!(self.orders.kill(id, reason)),
-            Ask::Reload => json!(self.handle.reload(false).await.map(|_| self.orders.reload_others())?),
+            Ask::Reload => json!(self.handle.reload(false, false).await.map(|_| self.orders.reload_others())?),
         })
     }
 

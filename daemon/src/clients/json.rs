@@ -21,6 +21,7 @@ use tokio::net::UnixListener;
 use tokio::sync::{Semaphore, mpsc, watch};
 use tokio::task::{self, LocalSet};
 
+use super::level::Level;
 use crate::handle::{Change, NodeHandle};
 use crate::storage::history::Archive;
 use access::{Accounts, Peer};
@@ -28,10 +29,8 @@ use holders::Holders;
 use hub::Hub;
 pub use inbox::parse_request;
 
-/// How many requests of users who may only read can be with the protocol thread at once. A report or a listing
-/// counts as `LARGE_READ` of them.
-const GUEST_READS: usize = 128;
-const LARGE_READ: u32 = 48;
+/// How many requests of guests can be with the protocol thread at once.
+const GUEST_READS: usize = 2;
 
 pub struct Setup {
     pub listener: std::os::unix::net::UnixListener,
@@ -58,6 +57,16 @@ struct Server {
     guest_reads: Semaphore,
 }
 
+impl Server {
+    /// Judged anew each time, so that a reload takes rights away from open connections too.
+    fn level(&self, peer: &Peer) -> Level {
+        match peer.level(&self.config.borrow().allowed) {
+            level if level < Level::Admin && self.corosync.grants(peer.uid, &peer.gids) => Level::Admin,
+            level => level,
+        }
+    }
+}
+
 /// Serves clients until the protocol thread ends.
 pub fn run(Setup { listener, handle, changes, config, page, history, holder_lock }: Setup) -> io::Result<()> {
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
@@ -80,7 +89,7 @@ pub fn run(Setup { listener, handle, changes, config, page, history, holder_lock
         task::spawn_local(accept(UnixListener::from_std(listener)?, server.clone()));
         let shared = server.clone();
         task::spawn_local(async move { shared.corosync.run().await });
-        server.hub.run(|change| server.corosync.observe(change)).await;
+        server.hub.run(|change| server.corosync.observe(change), |peer| server.level(peer)).await;
         // The last answers are ready: let their connections send them.
         tokio::time::sleep(Duration::from_millis(1)).await;
         Ok(())

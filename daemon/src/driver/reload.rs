@@ -32,8 +32,8 @@ impl Reloader {
         let (loaded, latest) = watch::channel(first.clone());
         let mut reloader = Self { handle, addresses: own_addresses(&started), started, first, loaded };
         threads::spawn("reload", move || {
-            while let Some(Reload { dry_run, answer: asker }) = orders.blocking_recv() {
-                let answer = reloader.reload(dry_run, asker.is_none());
+            while let Some(Reload { dry_run, by_signal, answer: asker }) = orders.blocking_recv() {
+                let answer = reloader.reload(dry_run, by_signal);
                 match &answer {
                     _ if dry_run => {}
                     Ok(Reply::Done(lines)) if !lines.is_empty() => info!("reloaded: {}", lines.join("; ")),

@@ -26,7 +26,7 @@ pub fn derive(facts: &Facts, loaded: &Loaded, joins: &BTreeMap<NodeId, u32>) -> 
     let token = Value::from(facts.report.options.token_timeout.as_millis() as u32);
     keys.entry("totem.token".into()).or_insert(token.clone());
     keys.insert("runtime.config.totem.token".into(), token);
-    for (kind, ids) in [("uid", &loaded.allowed.uids), ("gid", &loaded.allowed.gids)] {
+    for (kind, ids) in [("uid", &loaded.allowed.admins.uids), ("gid", &loaded.allowed.admins.gids)] {
         keys.extend(ids.iter().map(|id| (format!("uidgid.config.{kind}.{id}"), 1u8.into())));
     }
     keys.extend(options(&facts.report).map(|(key, value)| (key.to_owned(), value)));

@@ -58,7 +58,11 @@ impl Orders {
     }
 
     /// The record has what is the cluster's by now. Each host's own part, such as cmap's keys, comes from its own file.
+    /// A witness orders nobody.
     pub fn reload_others(&self) {
+        if self.handle.is_witness() {
+            return;
+        }
         let (status, now) = self.handle.status();
         self.send(status.ring.ids().filter(|id| *id != status.node_id).collect(), &Order::Reload { at: now.0 });
     }
@@ -82,8 +86,7 @@ impl Orders {
             }
             // If too many reloads wait, a later copy gets in.
             Ok(Order::Reload { at })
-                if !done.contains(&(from, at))
-                    && self.handle.order_reload(Reload { dry_run: false, answer: None }).is_ok() =>
+                if !done.contains(&(from, at)) && self.handle.order_reload(Reload::SIGNAL).is_ok() =>
             {
                 done.push_front((from, at));
                 done.truncate(REMEMBERED);

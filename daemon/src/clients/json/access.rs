@@ -10,9 +10,11 @@ use nix::errno::Errno;
 use nix::libc;
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use nix::unistd::geteuid;
-use quorumd_config::AllowedIds;
+use quorumd_config::Allowed;
 use quorumd_ipc::{Refusal, RefusalKind};
 use tokio::net::UnixStream;
+
+use crate::clients::level::Level;
 
 const MAX_CLIENTS: u64 = 16_384;
 /// Descriptors that clients must leave for the daemon's own files and sockets.
@@ -36,8 +38,14 @@ impl Peer {
         Ok(Self { uid, gids, owner })
     }
 
-    pub fn may_change(&self, allowed: &AllowedIds) -> bool {
-        self.owner || allowed.uids.contains(&self.uid) || self.gids.iter().any(|gid| allowed.gids.contains(gid))
+    pub fn level(&self, allowed: &Allowed) -> Level {
+        if self.owner || allowed.admins.include(self.uid, &self.gids) {
+            Level::Admin
+        } else if allowed.programs.include(self.uid, &self.gids) {
+            Level::Program
+        } else {
+            Level::Guest
+        }
     }
 }
 
@@ -122,6 +130,8 @@ impl Drop for Admission<'_> {
 
 #[cfg(test)]
 mod tests {
+    use quorumd_config::AllowedIds;
+
     use super::*;
 
     fn user(uid: u32, gids: &[u32]) -> Peer {
@@ -129,12 +139,19 @@ mod tests {
     }
 
     #[test]
-    fn only_the_owner_and_those_named_may_change() {
-        let allowed = AllowedIds { uids: vec![1000], gids: vec![50] };
-        assert!(user(0, &[0]).may_change(&allowed));
-        assert!(user(1000, &[1000]).may_change(&allowed));
-        assert!(user(1001, &[50, 1001]).may_change(&allowed));
-        assert!(!user(50, &[0, 1000]).may_change(&allowed));
+    fn a_user_has_the_highest_level_that_names_it_or_a_group_of_its() {
+        let admins = AllowedIds { uids: vec![1000], gids: vec![50] };
+        let allowed = Allowed { admins, programs: AllowedIds { uids: vec![1001], gids: vec![60] } };
+        for (peer, level) in [
+            (user(0, &[0]), Level::Admin),
+            (user(1000, &[1000]), Level::Admin),
+            (user(1001, &[50, 1001]), Level::Admin),
+            (user(1001, &[1001]), Level::Program),
+            (user(1002, &[60]), Level::Program),
+            (user(50, &[0, 1000]), Level::Guest),
+        ] {
+            assert_eq!(peer.level(&allowed), level, "user {}", peer.uid);
+        }
     }
 
     #[test]

@@ -14,17 +14,18 @@ use super::holders::Holder;
 use super::hub::{Subscription, Topic};
 use super::inbox::Inbox;
 use super::outbox::Outbox;
-use super::{LARGE_READ, Server, attrs, changes, corosync};
+use super::{Server, attrs, changes, corosync};
 use crate::clients::answer::{Refused, line};
+use crate::clients::level::Level;
 use crate::handle::Command;
 use crate::view;
 
-/// The longest line of a user who may only read.
+/// The longest line of a guest.
 const MAX_GUEST_LINE: usize = 16 << 10;
 
 struct Connection<'a> {
     server: &'a Server,
-    peer: Peer,
+    peer: Rc<Peer>,
     outbox: Rc<Outbox>,
     status_watch: Option<Subscription<'a>>,
     attr_watch: Option<Subscription<'a>>,
@@ -42,7 +43,7 @@ pub async fn serve(server: Rc<Server>, stream: UnixStream, peer: Peer) {
     let outbox = Rc::new(Outbox::new(stream, admission.account.clone()));
     let mut connection = Connection {
         server: &server,
-        peer,
+        peer: Rc::new(peer),
         outbox: outbox.clone(),
         status_watch: None,
         attr_watch: None,
@@ -62,7 +63,7 @@ impl<'a> Connection<'a> {
         let mut inbox = Inbox::default();
         while !self.handed_over {
             self.outbox.has_room().await;
-            let max_line = if self.may_change() { MAX_LINE } else { MAX_GUEST_LINE };
+            let max_line = if self.level() > Level::Guest { MAX_LINE } else { MAX_GUEST_LINE };
             let result = match inbox.next(&self.outbox.stream, max_line).await {
                 // Boxed, so that an idle connection does not hold room for it.
                 Some(Ok(request)) => Box::pin(self.handle(request)).await,
@@ -81,24 +82,24 @@ impl<'a> Connection<'a> {
         self.outbox.is_sent().await;
     }
 
-    /// Judged anew each time, so that a reload takes rights away from open connections too.
-    fn may_change(&self) -> bool {
-        self.peer.may_change(&self.server.config.borrow().allowed)
-            || self.server.corosync.grants(self.peer.uid, &self.peer.gids)
+    fn level(&self) -> Level {
+        self.server.level(&self.peer)
     }
 
-    /// The server, for a request that changes something.
-    fn changer(&self) -> Result<&'a Server, Refused> {
-        let uid = self.peer.uid;
-        self.may_change().then_some(self.server).ok_or_else(|| {
-            let advice = "run this as root, or name the user or one of its groups under [access] in the config";
-            RefusalKind::Denied.because(format!("permission denied: user {uid} may only read; {advice}")).into()
-        })
-    }
-
-    /// Users who may only read take turns, so that they cannot crowd out the ring's work or others' requests.
-    async fn turn(&self, weight: u32) -> Option<SemaphorePermit<'a>> {
-        if self.may_change() { None } else { self.server.guest_reads.acquire_many(weight).await.ok() }
+    /// Guests take turns, so that they cannot crowd out the ring's work or others' requests.
+    async fn admit(&self, request: &Request) -> Result<Option<SemaphorePermit<'a>>, Refused> {
+        use Request::*;
+        let level = self.level();
+        level.check(Level::needed_for(request), self.peer.uid)?;
+        match request {
+            AttrGet { .. } | AttrList { .. } | AttrWatch { .. } if self.server.handle.is_witness() => {
+                Err(Refused::invalid("this node is a witness and serves no attributes; use another node"))
+            }
+            Report | Groups | History { .. } | OkToStop { .. } if level == Level::Guest => {
+                Ok(self.server.guest_reads.acquire().await.ok())
+            }
+            _ => Ok(None),
+        }
     }
 
     fn answer(&self, value: &impl Serialize) {
@@ -107,16 +108,7 @@ impl<'a> Connection<'a> {
 
     async fn handle(&mut self, request: Request) -> Result<(), Refused> {
         let Server { handle, hub, config, .. } = self.server;
-        let _turn = match request {
-            Request::AttrGet { .. } => self.turn(1).await,
-            Request::Report
-            | Request::Groups
-            | Request::History { .. }
-            | Request::OkToStop { .. }
-            | Request::AttrList { .. }
-            | Request::AttrWatch { .. } => self.turn(LARGE_READ).await,
-            _ => None,
-        };
+        let _turn = self.admit(&request).await?;
         match request {
             Request::Status => {
                 let (status, now) = if self.status_watch.is_some() { hub.status() } else { handle.status() };
@@ -150,16 +142,18 @@ impl<'a> Connection<'a> {
             Request::AttrGet { key, stale } => self.answer(&attrs::get(handle, key, stale).await?),
             Request::AttrList { prefix, stale } => self.answer(&attrs::list(handle, &prefix, stale).await?),
             Request::AttrSet { key, value, only_if } => {
-                self.answer(&attrs::write(&self.changer()?.handle, key, Some(value), only_if).await?);
+                self.answer(&attrs::write(handle, key, Some(value), only_if).await?);
             }
             Request::AttrDel { key, only_if } => {
-                self.answer(&attrs::write(&self.changer()?.handle, key, None, only_if).await?);
+                self.answer(&attrs::write(handle, key, None, only_if).await?);
             }
             Request::AttrWatch { prefix } => {
                 self.attr_watch = None;
                 hub.catch_up().await;
-                let watch =
-                    hub.subscribe(&self.outbox, Topic::Attrs { prefix: prefix.clone(), held: Some(Vec::new()) });
+                let watch = hub.subscribe(
+                    &self.outbox,
+                    Topic::Attrs { prefix: prefix.clone(), peer: self.peer.clone(), held: Some(Vec::new()) },
+                );
                 let (listing, known_up_to) = attrs::list_for_watch(handle, &prefix).await?;
                 hub.catch_up().await;
                 self.answer(&listing);
@@ -167,18 +161,20 @@ impl<'a> Connection<'a> {
                 self.attr_watch = Some(watch);
             }
             Request::Corosync { call } => {
-                self.handed_over = !corosync::serve(self.changer()?, &self.outbox, call).await?;
+                self.handed_over = !corosync::serve(self.server, &self.outbox, call, self.level()).await?;
             }
-            Request::Add { node } => self.answer(&changes::add(self.changer()?, node).await?),
+            Request::Add { node } => self.answer(&changes::add(self.server, node).await?),
             Request::Remove { node } => {
-                self.order(Order::Remove { id: changes::identify(&self.changer()?.handle, &node).await? }).await?;
+                self.order(Order::Remove { id: changes::identify(handle, &node).await? }).await?;
             }
             Request::Votes { node, votes } => {
-                let id = changes::identify(&self.changer()?.handle, &node).await?;
+                let id = changes::identify(handle, &node).await?;
                 self.order(Order::SetVotes { id, votes }).await?;
             }
             Request::ExpectedVotes { votes, force } => self.order(Order::SetExpectedVotes { votes, force }).await?,
-            Request::Reload { dry_run } => self.answer(&changes::done(self.changer()?.handle.reload(dry_run).await)?),
+            Request::Reload { dry_run, by_signal } => {
+                self.answer(&changes::done(handle.reload(dry_run, by_signal).await)?)
+            }
             Request::Leave => self.order(Order::Leave).await?,
             Request::CancelLeave => self.order(Order::CancelLeave).await?,
             Request::StepDown => self.order(Order::StepDown).await?,
@@ -189,12 +185,12 @@ impl<'a> Connection<'a> {
     }
 
     async fn order(&self, order: Order) -> Result<(), Refused> {
-        self.answer(&changes::done(self.changer()?.handle.request(order).await)?);
+        self.answer(&changes::done(self.server.handle.request(order).await)?);
         Ok(())
     }
 
     async fn hand_over(&mut self) -> Result<(), Refused> {
-        let handle = &self.changer()?.handle;
+        let handle = &self.server.handle;
         let stream = self.outbox.stream.as_fd().try_clone_to_owned();
         let stream =
             stream.map_err(|error| RefusalKind::Busy.because(format!("cannot serve another member: {error}")))?;
@@ -215,7 +211,7 @@ impl<'a> Connection<'a> {
     }
 
     async fn hold(&mut self, claim: Claim) -> Result<(), Refused> {
-        let holders = &self.changer()?.holders;
+        let holders = &self.server.holders;
         if self.holder.is_some() {
             return Err(Refused::invalid("this connection is a holder already; release first"));
         }

@@ -9,18 +9,19 @@ use quorumd_ipc::corosync::{Answer, Call};
 use super::Server;
 use super::outbox::Outbox;
 use crate::clients::answer::{Refused, line};
+use crate::clients::level::Level;
 
 /// Returns whether the connection goes on.
-pub async fn serve(server: &Server, outbox: &Rc<Outbox>, call: Call) -> Result<bool, Refused> {
+pub async fn serve(server: &Server, outbox: &Rc<Outbox>, call: Call, level: Level) -> Result<bool, Refused> {
     match call {
         Call::Ask(ask) => {
             server.hub.catch_up().await;
-            outbox.answer(line(&Answer { ok: server.corosync.answer(ask).await? }));
+            outbox.answer(line(&Answer { ok: server.corosync.answer(ask, level).await? }));
             Ok(true)
         }
         Call::Listen => {
             let sink = outbox.clone();
-            let listening = server.corosync.listen(move |notice| sink.share(&line(notice)));
+            let listening = server.corosync.listen(level, move |notice| sink.share(&line(notice)));
             outbox.answer(line(&Answer { ok: listening.number }));
             outbox.linger();
             std::future::pending().await

@@ -12,8 +12,10 @@ use quorumd_ipc::{Farewell, RefusalKind};
 use tokio::sync::mpsc;
 use totem::BootTime;
 
+use super::access::Peer;
 use super::outbox::Outbox;
 use crate::clients::answer::line;
+use crate::clients::level::Level;
 use crate::handle::{AttrChange, Change, NodeHandle};
 use crate::view;
 
@@ -36,6 +38,7 @@ pub enum Topic {
     /// Until its listing is sent, changes are `held`, each with its revision.
     Attrs {
         prefix: String,
+        peer: Rc<Peer>,
         held: Option<Vec<(u64, Bytes)>>,
     },
 }
@@ -53,7 +56,7 @@ impl Hub {
     }
 
     /// Returns when the protocol thread has ended.
-    pub async fn run(&self, observe: impl Fn(&Change)) {
+    pub async fn run(&self, observe: impl Fn(&Change), level: impl Fn(&Peer) -> Level) {
         while let Some(change) = poll_fn(|context| self.changes.borrow_mut().poll_recv(context)).await {
             observe(&change);
             match change {
@@ -69,7 +72,10 @@ impl Hub {
                     }
                     self.latest.replace(status.clone());
                 }
-                Change::Attrs(changes) => changes.iter().for_each(|change| self.tell_attr(change)),
+                Change::Attrs(changes) => {
+                    self.end_forbidden_watches(&level);
+                    changes.iter().for_each(|change| self.tell_attr(change));
+                }
                 Change::Settings(_) | Change::Note { .. } => {}
                 Change::Missed => {
                     let why = RefusalKind::TooSlow.because("changes came faster than they could be told; watch anew");
@@ -84,11 +90,21 @@ impl Hub {
         }
     }
 
+    /// A reload may have taken a watcher's rights away.
+    fn end_forbidden_watches(&self, level: impl Fn(&Peer) -> Level) {
+        self.watchers.borrow_mut().retain(|_, Watcher { outbox, topic }| match topic {
+            Topic::Attrs { peer, .. } => {
+                level(peer).check(Level::Program, peer.uid).inspect_err(|why| outbox.close_because(why)).is_ok()
+            }
+            Topic::Status => true,
+        });
+    }
+
     fn tell_attr(&self, change: &AttrChange) {
         let text = LazyCell::new(|| line(&view::attr_change(change)));
         for Watcher { outbox, topic } in self.watchers.borrow_mut().values_mut() {
             match topic {
-                Topic::Attrs { prefix, held } if change.key.starts_with(prefix.as_str()) => match held {
+                Topic::Attrs { prefix, held, .. } if change.key.starts_with(prefix.as_str()) => match held {
                     Some(held) => held.push((change.revision, Bytes::clone(&text))),
                     None => outbox.share(&text),
                 },
