@@ -39,6 +39,8 @@ class Cluster:
             for node in self.nodes:
                 (self.system.home(node) / "state").mkdir(parents=True)
                 self.system.configure(node, setup)
+                if setup.permits:
+                    self.system.permit(node)
         except BaseException:
             self.close()
             raise

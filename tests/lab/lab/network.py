@@ -48,7 +48,7 @@ class Network:
     def lose(self, percent: float, hosts: Iterable[int]) -> None:
         """Drop a share of the packets that go to or come from these hosts."""
         ports = self._ports(hosts, self.links)
-        drop = f"numgen random mod 1000 < {round(percent * 10)} drop"
+        drop = "drop" if percent >= 100 else f"numgen random mod 1000 < {round(percent * 10)} drop"
         self._rules += [f"iifname {ports} {drop}", f"iifname != {ports} oifname {ports} {drop}"]
         self._apply()
 

@@ -39,6 +39,8 @@ def change_setup(setup: Setup, words: list[str]) -> bool:
             setup.listed = ids(nodes)
         case ["links", count]:
             setup.links = int(count)
+        case ["no-permits"]:
+            setup.permits = False
         case ["ipv6"]:
             setup.ipv6 = True
         case ["token", ms]:

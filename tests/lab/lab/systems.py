@@ -29,6 +29,7 @@ class Setup:
     witnesses: list[int] = field(default_factory=list)
     quorum: dict[str, str] = field(default_factory=dict)  # keys and values as in votequorum(5)
     corosync_totem: dict[str, str] = field(default_factory=dict)
+    permits: bool = True  # each host starts with a permit to found the cluster
     c_library: bool = False  # benchmark quorumd by probe.c too
 
     def node_ids(self) -> list[int]:
@@ -52,6 +53,9 @@ class System:
 
     def daemon(self, node: int) -> list[str]:
         raise NotImplementedError
+
+    def permit(self, node: int) -> None:
+        """Lets a host with no state found the cluster."""
 
     def companion(self, node: int) -> list[str] | None:
         """A second process that lives as long as the daemon."""
@@ -79,6 +83,7 @@ class Quorumd(System):
         self.bin = Path(os.environ.get("QUORUMD_BIN", "target/release")).resolve()
         if not (self.bin / "quorumd").exists():
             raise SystemExit("quorumd is not built: run `cargo build --release`, or set QUORUMD_BIN")
+        self.wrappers: dict[int, list[str]] = {}  # for a node, a command that runs its daemon
         self.key = folder / "key"
         subprocess.run([self.bin / "quorumctl", "keygen", self.key], check=True, capture_output=True)
 
@@ -98,6 +103,13 @@ class Quorumd(System):
                 lines.append("witness = true")
         (self.home(node) / "config").write_text("\n".join(lines) + "\n")
 
+    def permit(self, node: int) -> None:
+        command = [f"{self.bin}/quorumctl", "found", "--state-dir", f"{self.home(node)}/state"]
+        done = subprocess.run(command, capture_output=True, text=True, check=False)
+        # Status 2 is from an older release under comparison, which lacks the command and needs no permit.
+        if done.returncode not in (0, 2):
+            raise SystemExit(done.stderr)
+
     @staticmethod
     def _toml(key: str, value: str) -> str:
         if key == "auto_tie_breaker_node":
@@ -109,7 +121,8 @@ class Quorumd(System):
     def daemon(self, node: int) -> list[str]:
         home = self.home(node)
         flags = ["--config", home / "config", "--state-dir", home / "state", "--socket", self.socket(node)]
-        return self.network.enter(node) + [str(word) for word in (self.bin / "quorumd", *flags)]
+        words = [*self.wrappers.get(node, []), self.bin / "quorumd", *flags]
+        return self.network.enter(node) + [str(word) for word in words]
 
     def control(self, node: int) -> list[str]:
         return self.network.enter(node) + [str(self.bin / "quorumctl"), "--socket", str(self.socket(node))]
