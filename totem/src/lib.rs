@@ -12,6 +12,7 @@ mod policy;
 mod promise;
 mod report;
 mod time;
+mod timing;
 mod transport;
 
 pub use id::{Incarnation, MAX_LINKS, MAX_NODES, Member, NodeId, Ring, RingId, RingSeq};

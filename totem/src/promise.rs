@@ -4,12 +4,9 @@ use std::time::Duration;
 
 use minicbor::{Decode, Encode};
 
-use crate::{BootTime, Ring, RingSeq};
-
-/// Clocks that each err by 1% drift apart by just over 2%.
-fn less_drift(span: Duration) -> Duration {
-    span - span / 48
-}
+use crate::bitmap::Bitmap;
+use crate::timing::less_drift;
+use crate::{BootTime, NodeId, Ring, RingSeq};
 
 /// The length of a promise.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Encode, Decode)]
@@ -66,7 +63,7 @@ impl Held {
     }
 }
 
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Default)]
 struct Pair {
     given_until: BootTime,
     held: Held,
@@ -76,68 +73,89 @@ struct Pair {
     together_since: Option<RingSeq>,
     /// This node has accepted an invitation that leaves the member out. That can still be undone.
     withheld: bool,
-    /// The member has stopped, and needs no promises.
-    released: bool,
 }
 
 /// The promises to and from each member of the installed ring, by position.
-#[derive(Debug, Default)]
+#[derive(Debug)]
 pub struct Promises {
+    /// The promise that this node gives. It counts none for longer, since a restart waits no longer for its holders.
+    offer: Terms,
     pairs: Vec<Pair>,
+    /// Members that have stopped, and need no promises.
+    released: Bitmap,
     /// As in a pair, for members that are yet to join.
     void_until: Option<BootTime>,
-    /// Counts changes of what is held, so that the lease is recomputed only then.
-    pub revision: u64,
+    revision: u64,
 }
 
 impl Promises {
-    /// Promises outlive their ring, for members that move on together.
-    pub fn install(&mut self, old: Option<&Ring>, new: &Ring) {
-        let fresh = Pair {
-            given_until: BootTime(0),
-            held: Held::default(),
-            void_until: self.void_until,
-            together_since: None,
-            withheld: false,
-            released: false,
-        };
-        let carried = new.members.iter().map(|member| {
-            let before = old.and_then(|old| old.position(member.id).filter(|&place| old.members[place] == *member));
-            let pair = before.map_or(fresh, |place| self.pairs[place]);
-            Pair { together_since: pair.together_since.or(Some(new.id.seq)), withheld: false, ..pair }
-        });
-        self.pairs = carried.collect();
+    pub fn new(ring: &Ring, offer: Terms) -> Self {
+        let pairs = vec![Pair { together_since: Some(ring.id.seq), ..Pair::default() }; ring.members.len()];
+        Self { offer, pairs, released: Bitmap::default(), void_until: None, revision: 1 }
+    }
+
+    /// Promises outlive their ring, for members that move on together. But a ring that fails renews none, so those held
+    /// could give the next ring a lease that ends at once.
+    pub fn install(&mut self, old: &Ring, new: &Ring, passes: bool, has_stopped: impl Fn(NodeId) -> bool) {
+        let (pairs, released) = (std::mem::take(&mut self.pairs), std::mem::take(&mut self.released));
+        for (position, member) in new.members.iter().enumerate() {
+            let before = old.position(member.id).filter(|&at| old.members[at] == *member);
+            let pair = before.map_or(Pair { void_until: self.void_until, ..Pair::default() }, |at| pairs[at]);
+            let (held, together_since) = (if passes { pair.held } else { Held::default() }, pair.together_since);
+            self.pairs.push(Pair {
+                held,
+                together_since: together_since.or(Some(new.id.seq)),
+                withheld: false,
+                ..pair
+            });
+            if has_stopped(member.id) || before.is_some_and(|at| released.contains(at)) {
+                self.release(position);
+            }
+        }
         self.revision += 1;
+    }
+
+    pub fn offer(&self) -> Terms {
+        self.offer
+    }
+
+    pub fn set_offer(&mut self, offer: Terms) {
+        self.offer = offer;
     }
 
     /// Whether a member that is in ring `its_ring` may be promised. One that this node was ever apart from must be in
     /// a later ring than that, or the promise would revive its old one (G1).
     pub fn may_give(&self, position: usize, its_ring: RingSeq) -> bool {
         let pair = &self.pairs[position];
-        !pair.withheld && !pair.released && pair.together_since.is_some_and(|since| since <= its_ring)
+        !pair.withheld && !self.is_released(position) && pair.together_since.is_some_and(|since| since <= its_ring)
     }
 
-    pub fn give(&mut self, position: usize, until: BootTime) {
+    pub fn give(&mut self, now: BootTime, position: usize) {
         let pair = &mut self.pairs[position];
-        pair.given_until = pair.given_until.max(until);
+        pair.given_until = pair.given_until.max(now + self.offer.binds_for());
+    }
+
+    pub fn give_all(&mut self, until: BootTime) {
+        self.pairs.iter_mut().for_each(|pair| pair.given_until = pair.given_until.max(until));
     }
 
     pub fn given_until(&self, position: usize) -> BootTime {
-        let pair = &self.pairs[position];
-        if pair.released { BootTime(0) } else { pair.given_until }
+        if self.is_released(position) { BootTime(0) } else { self.pairs[position].given_until }
     }
 
     pub fn hold(&mut self, position: usize, asked: BootTime, terms: Terms) {
-        let (pair, held) = (&mut self.pairs[position], Held::dated(asked, terms));
-        if pair.together_since.is_some() && Some(asked) > pair.void_until && held.until > pair.held.until {
-            pair.held = held;
-            self.revision += 1;
-        }
+        self.hold_all([position], asked, terms);
     }
 
-    pub fn forget_held(&mut self) {
-        self.pairs.iter_mut().for_each(|pair| pair.held = Held::default());
-        self.revision += 1;
+    pub fn hold_all(&mut self, positions: impl IntoIterator<Item = usize>, asked: BootTime, terms: Terms) {
+        let held = Held::dated(asked, terms.shortest(self.offer));
+        for position in positions {
+            let pair = &mut self.pairs[position];
+            if pair.together_since.is_some() && Some(asked) > pair.void_until && held.until > pair.held.until {
+                pair.held = held;
+                self.revision += 1;
+            }
+        }
     }
 
     /// Forgets that member's promise, and any that is still on its way.
@@ -157,12 +175,21 @@ impl Promises {
         self.pairs[position].held
     }
 
+    /// Counts changes of what is held, so that the lease is recomputed only then.
+    pub fn revision(&self) -> u64 {
+        self.revision
+    }
+
     pub fn release(&mut self, position: usize) {
-        self.pairs[position].released = true;
+        self.released.insert(position);
+    }
+
+    pub fn released(&self) -> &Bitmap {
+        &self.released
     }
 
     pub fn is_released(&self, position: usize) -> bool {
-        self.pairs[position].released
+        self.released.contains(position)
     }
 
     /// Renews no promise to these members, and resumes for all others.
@@ -172,7 +199,8 @@ impl Promises {
     }
 
     /// This node has committed to a ring without that member.
-    pub fn part(&mut self, position: usize) {
+    pub fn part(&mut self, now: BootTime, position: usize) {
+        assert!(now >= self.given_until(position), "no commit precedes a promise's end");
         let pair = &mut self.pairs[position];
         (pair.together_since, pair.held) = (None, Held::default());
         self.revision += 1;

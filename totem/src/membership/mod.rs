@@ -1,46 +1,54 @@
-//! Ring membership: one node's part in carrying tokens, probing peers, and forming rings.
+//! Ring membership. `Totem` routes each input to the parts below, which own their state, and applies what they return.
 //!
-//! A node has no single state, because promises must be renewed whatever else goes on. It may at once follow a
-//! carrier (`follow`), carry tokens (`carry`), probe (`probe`), weigh its own candidacy (`plan`), propose a ring
-//! (`propose`) and answer a proposal (`commit`). Each part owns its data and has one deadline.
+//! A node has no single state, because promises must be renewed whatever else goes on. Safety (G1) rests on
+//! `crate::promise`, `token`, `lease`, `acceptor`, and the `proposer`'s wait for every commitment. `health`, `discovery`,
+//! `candidacy` and `choose` only decide which ring to try, and cannot reach a promise.
 
-mod carry;
-mod commit;
-mod deliver;
+mod acceptor;
+mod candidacy;
+mod choose;
+mod discovery;
 mod doubt;
-mod follow;
-mod inspect;
-mod install;
-mod peer;
-mod plan;
-mod probe;
-mod propose;
+mod health;
+mod lease;
+mod network;
+mod peers;
+mod proposer;
+mod sighting;
+mod token;
+mod view;
 mod wire;
 
+use std::cmp::Reverse;
 use std::collections::{BTreeMap, VecDeque};
 use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
-use carry::Carrier;
-use commit::{Commitment, Invitation};
+use acceptor::{Acceptor, AttemptId, Sequences};
+use candidacy::{Candidacy, no_score};
+use choose::{Decision, Snapshot};
+use discovery::{Discovery, Searcher};
 use doubt::Doubt;
-use follow::Following;
-use peer::Peer;
-use plan::Candidacy;
-use probe::Probing;
-use propose::Attempt;
-use wire::{Message, Standing};
+use lease::Lease;
+use network::Network;
+use peers::Peers;
+use proposer::{Attempt, Step};
+use token::{Notice, Receipt, Tokens};
+use view::View;
+use wire::{Invite, Message, PeerStatus, Ping, Pong, Return, Score, Stance, Token};
 
+use crate::codec::{self, Unreadable};
 use crate::promise::Promises;
+use crate::timing::{SMALL_CLUSTER, Timing};
 use crate::transport::{Channel, Opened, Origin, Route, Transport, Welcome};
 use crate::{
-    BootTime, Departure, Incarnation, Key, Member, NodeId, Order, Policy, Rejected, Rejection, Ring, RingId, RingSeq,
-    Terms, Train, Transmit, codec,
+    BootTime, Counters, Cut, Departure, Held, Incarnation, Key, KeyId, LinkReport, Member, NodeId, Order, Policy,
+    Rejected, Rejection, Ring, RingId, RingSeq, Sighting, Terms, Transmit,
 };
 
-/// No peer can make this node's timers run faster than this.
-const SHORTEST_TIMEOUT: Duration = Duration::from_millis(20);
+/// One part's work may make another's due, but never for this many passes.
+const MAX_PASSES: usize = 16;
 
 pub struct Setup<'a> {
     pub me: Member,
@@ -69,54 +77,31 @@ pub enum Event<P: Policy> {
     Rejected(Rejected),
 }
 
-/// This node's ring sequences, and what its disk says of them.
-struct Sequences {
-    committed: RingSeq,
-    /// The highest that a proposer has asked it to reserve.
-    wanted: RingSeq,
-    reserved: RingSeq,
-    disk_sick: bool,
+/// Why a ping is sent: to test a path, to be probed in return as well, or also for a promise.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Purpose {
+    Survey,
+    Seek,
+    Ask,
 }
 
 pub struct Totem<P: Policy> {
-    me: Member,
-    transport: Transport,
-    peers: BTreeMap<NodeId, Peer<P::Card>>,
-    sequences: Sequences,
-
-    ring: Arc<Ring>,
-    position: usize,
+    view: View,
     /// `None` in the ring that a node starts in.
     verdict: Option<P::Verdict>,
-    ring_passes: bool,
-    promises: Promises,
-    /// The promise that this node gives. It counts none for longer, since a restart waits no longer for its holders.
-    offer: Terms,
-    /// When quorum ends, as the policy reckons it from the promises held.
-    lease: BootTime,
-    /// It has stopped claiming to lead this ring.
-    resigned: bool,
     wants_new_ring: bool,
-
-    following: Following,
-    carrier: Option<Carrier>,
-    probing: Probing,
-    candidacy: Candidacy,
+    network: Network<P>,
+    peers: Peers<P::Card>,
+    promises: Promises,
+    tokens: Tokens,
+    lease: Lease,
+    acceptor: Acceptor,
     attempt: Option<Attempt<P::Card>>,
-    invitation: Option<Invitation>,
-    doubt: Option<Doubt>,
-    commitment: Option<Commitment>,
-
+    discovery: Discovery,
+    candidacy: Candidacy,
+    doubt: Doubt,
     order: Order,
-    /// With the receivers that it has yet to be sealed for.
-    train: Train,
-
-    /// Numbers token rounds and attempts. It starts at random, so nothing meant for an earlier run fits.
-    serial: u64,
-    /// A proposer takes part in its own ring through the same messages as the others.
-    to_self: VecDeque<Message<P>>,
     events: VecDeque<Event<P>>,
-    scratch: Vec<u8>,
     deadline: BootTime,
     stopped: bool,
 }
@@ -125,67 +110,49 @@ impl<P: Policy> Totem<P> {
     /// Starts in a ring of this node alone, which never passes.
     pub fn new(setup: Setup<'_>, now: BootTime) -> Self {
         let Setup { me, reserved, offer, .. } = setup;
-        let mut transport = Transport::new(me.id, me.incarnation, setup.cluster, offer.timeout().max(SHORTEST_TIMEOUT));
+        let timing = Timing::new(offer.timeout());
+        let mut transport = Transport::new(me.id, me.incarnation, setup.cluster, timing.timeout);
         transport.set_keys(setup.key, &[]);
         transport.multicast = setup.multicast;
         let id = RingId { seq: reserved.after(1), representative: me.id };
         let ring = Arc::new(Ring { id, members: vec![me], leader: None });
-        let mut promises = Promises::default();
-        promises.install(None, &ring);
+        let promises = Promises::new(&ring, offer);
+        let view = View { me, ring: ring.clone(), position: 0, passes: false, timing };
         Self {
-            me,
-            serial: u64::from(transport.rng.u32(..)),
-            order: Order::new(now, me.id, ring.clone(), transport.timeout),
-            train: Train::default(),
-            transport,
-            peers: BTreeMap::new(),
-            sequences: Sequences { committed: id.seq, wanted: id.seq, reserved, disk_sick: false },
-            ring,
-            position: 0,
             verdict: None,
-            ring_passes: false,
-            promises,
-            offer,
-            lease: BootTime(0),
-            resigned: false,
             wants_new_ring: false,
-            following: Following::new(now),
-            carrier: None,
-            probing: Probing::new(now),
-            candidacy: Candidacy::new(me.id),
+            network: Network::new(me.id, transport),
+            peers: Peers::new(),
+            tokens: Tokens::new(now, &view, &promises),
+            view,
+            promises,
+            lease: Lease::default(),
+            acceptor: Acceptor::new(id.seq, reserved),
             attempt: None,
-            invitation: None,
-            doubt: None,
-            commitment: None,
-            to_self: VecDeque::new(),
+            discovery: Discovery::new(now),
+            candidacy: Candidacy::new(me.id),
+            doubt: Doubt::default(),
+            order: Order::new(now, me.id, ring, timing.timeout),
             events: VecDeque::new(),
-            scratch: Vec::new(),
             deadline: now,
             stopped: false,
         }
     }
 
+    // Inputs.
+
     /// To be called before each input. A node that finds that it was itself stalled accuses nobody.
     pub fn begin_input(&mut self, now: BootTime) {
         let late = now - self.deadline;
-        if late > self.timeout() / 8 {
-            self.excuse_peers(now, late);
+        if late > self.view.timing.stall() {
+            self.peers.excuse(now, late);
+            self.tokens.excuse(now, late);
+            self.lease.put_off_asking(now + self.view.timing.ask_gap());
+            self.candidacy.excuse(now, late);
+            self.attempt.iter_mut().for_each(|attempt| attempt.excuse(now, late));
             self.deadline = now;
-            self.transport.counters.longest_stall = self.transport.counters.longest_stall.max(late);
+            self.network.transport.counters.longest_stall = self.counters().longest_stall.max(late);
             self.events.push_back(Event::Stalled(late));
-        }
-    }
-
-    fn excuse_peers(&mut self, now: BootTime, span: Duration) {
-        self.peers.values_mut().for_each(|peer| peer.excuse(now, span));
-        self.following.excuse(now, span);
-        self.probing.hold_asks(now + self.timeout() / 20);
-        self.candidacy.excuse(now, span);
-        if let Some(attempt) = &mut self.attempt {
-            attempt.excuse(now, span);
-        }
-        if let Some(carrier) = &mut self.carrier {
-            carrier.hurry(now);
         }
     }
 
@@ -194,25 +161,24 @@ impl<P: Policy> Totem<P> {
         if self.stopped {
             return false;
         }
-        let unaddressed = self.answers_calls_to_all(now);
+        let unaddressed = self.answers_multicast(now);
         let promised = |id| {
-            let peer = self.peers.get(&id).filter(|peer| peer.stopped_at.is_none())?;
-            let position = self.ring.position(id).filter(|&at| self.ring.members[at].incarnation == peer.incarnation);
-            Some(position.is_some_and(|position| now < self.promises.given_until(position)))
+            self.peers.get(id).filter(|peer| peer.stopped_at.is_none())?;
+            Some(self.peers.position(&self.view, id).is_some_and(|at| now < self.promises.given_until(at)))
         };
-        match self.transport.open(now, from, packet, Welcome { unaddressed, promised }) {
+        match self.network.transport.open(now, from, packet, Welcome { unaddressed, promised }) {
             Opened::Nothing | Opened::Payload(_, Channel::Handshake, _) => {}
             Opened::Payload(origin, Channel::Order, payload) => {
                 self.order.handle_packet(now, origin.node, payload);
                 return false;
             }
             Opened::Greeted(id, incarnation) => {
-                self.meet(id, incarnation);
-                self.greet(now, id, policy);
+                self.peers.meet(id, incarnation);
+                self.ping(now, &[id], Purpose::seek_if(self.tokens.is_sending()), policy);
             }
             Opened::Payload(origin, Channel::Control, payload) => self.decode(now, from, origin, payload, policy),
             Opened::Payload(origin, Channel::Chunk, payload) => {
-                if let Some(whole) = self.transport.handle_chunk(now, origin, payload) {
+                if let Some(whole) = self.network.transport.handle_chunk(now, origin, payload) {
                     self.decode(now, from, origin, &whole, policy);
                 }
             }
@@ -220,163 +186,51 @@ impl<P: Policy> Totem<P> {
         true
     }
 
-    fn decode(&mut self, now: BootTime, from: SocketAddr, origin: Origin, payload: &[u8], policy: &mut P) {
-        match codec::decode(payload) {
-            Ok(message) => self.handle_message(now, origin, message, policy),
-            Err(codec::Unreadable::Newer) => {}
-            Err(codec::Unreadable::Malformed) => {
-                self.transport.reject(now, Rejection::Rubbish, from, Some(origin.node))
-            }
-        }
-    }
-
-    fn handle_message(&mut self, now: BootTime, origin: Origin, message: Message<P>, policy: &mut P) {
-        let from = origin.node;
-        if self.peers.get(&from).is_some_and(|peer| peer.stopped_at.is_some()) {
-            return;
-        }
-        match message {
-            Message::Token(token) => self.handle_token(now, origin, token, policy),
-            Message::Return(returned) => self.handle_return(now, origin, returned),
-            Message::Ping(ping) => self.handle_ping(now, origin, ping, policy),
-            Message::Pong(pong) => self.handle_pong(now, origin, pong, policy),
-            Message::Invite(invite) => self.handle_invite(now, from, invite, policy),
-            Message::Commit { attempt, seq, leader } => self.handle_commit(now, from, attempt, seq, leader, policy),
-            Message::Reply { attempt, stance, standing } => self.handle_reply(now, from, attempt, stance, standing),
-            Message::Install { ring, verdict, token } => {
-                self.handle_install(now, ring, verdict, policy);
-                token.into_iter().for_each(|token| self.handle_token(now, origin, token, policy));
-            }
-            Message::Cancel { attempt } => self.end_attempts_below(from, attempt.saturating_add(1)),
-            Message::Goodbye => {
-                if let Some(incarnation) = self.peers.get(&from).map(|peer| peer.incarnation) {
-                    self.note_stop(now, from, incarnation);
-                }
-            }
-            Message::Upper(message) => self.events.push_back(Event::Message { from, message }),
-        }
-    }
-
     /// Does all that is due. To be called after each input, and when `deadline` comes.
     pub fn advance(&mut self, now: BootTime, policy: &mut P) {
-        // One part's work may make another's due; a few passes always settle it.
-        for _ in 0..16 {
-            if self.stopped {
-                return;
-            }
-            self.tend_following(now);
-            self.tend_carrying(now, policy);
-            self.tend_probing(now, policy);
-            self.tend_candidacy(now, policy);
-            self.tend_attempt(now, policy);
-            self.tend_invitation(now, policy);
-            let talked = !self.to_self.is_empty();
-            while let Some(message) = self.to_self.pop_front() {
-                self.handle_message(now, Origin { node: self.me.id, link: 0 }, message, policy);
-            }
-            self.deadline = self.next_deadline();
-            if now < self.deadline && !talked {
-                return;
-            }
-        }
-        self.deadline = self.deadline.max(now + self.timeout() / 1000);
-    }
-
-    fn next_deadline(&self) -> BootTime {
-        let carrying = self.carrier.as_ref().map_or(self.following.takeover_at, Carrier::deadline);
-        let attempt = self.attempt.as_ref().map_or(BootTime::NEVER, Attempt::deadline);
-        let invitation = self.invitation.as_ref().map_or(BootTime::NEVER, Invitation::deadline);
-        carrying.min(attempt).min(invitation).min(self.probing_deadline()).min(self.candidacy.deadline())
-    }
-
-    pub fn deadline(&self) -> BootTime {
-        self.deadline
-    }
-
-    pub fn poll_transmit(&mut self, now: BootTime, transmit: &mut Transmit) -> bool {
-        self.transport.poll_transmit(transmit) || self.poll_train(now, transmit)
-    }
-
-    pub fn poll_event(&mut self) -> Option<Event<P>> {
-        self.events.pop_front().or_else(|| self.transport.rejections.pop_front().map(Event::Rejected))
+        let settled = self.stopped || (0..MAX_PASSES).any(|_| self.advance_once(now, policy));
+        assert!(settled, "membership still has work after {MAX_PASSES} passes");
     }
 
     /// Sends a message of the policy's own, of any size, with no guarantee of delivery.
     pub fn send_upper(&mut self, now: BootTime, to: &[NodeId], route: Route, message: P::Message) {
-        self.send(now, to, route, Message::Upper(message));
-    }
-
-    fn send(&mut self, now: BootTime, to: &[NodeId], route: Route, message: Message<P>) {
-        if to.is_empty() {
-            return;
-        }
-        tracing::trace!("to {to:?}: {message:?}");
-        let others: Vec<NodeId>;
-        let includes_self = to.contains(&self.me.id);
-        let remote = if includes_self {
-            others = to.iter().copied().filter(|id| *id != self.me.id).collect();
-            &others
-        } else {
-            to
-        };
-        if !remote.is_empty() {
-            self.encode(&message);
-            self.transport.send(now, remote, route, &self.scratch);
-            self.scratch.clear();
-            self.scratch.shrink_to(4096);
-        }
-        if includes_self {
-            self.to_self.push_back(message);
-        }
-    }
-
-    fn multicast(&mut self, link: u8, message: &Message<P>) {
-        tracing::trace!("to the group: {message:?}");
-        self.encode(message);
-        self.transport.multicast(link, &self.scratch);
-    }
-
-    fn encode(&mut self, message: &Message<P>) {
-        self.scratch.clear();
-        codec::append(message, &mut self.scratch);
+        self.network.send(now, to, route, Message::Upper(message));
     }
 
     /// Releases the promises made to this incarnation, which then falls silent. It must already read as inquorate.
     pub fn say_goodbye(&mut self, now: BootTime) {
-        let recent = |peer: &Peer<P::Card>| peer.answered_within(now, self.timeout());
-        let told = self.peers.iter().filter(|(id, peer)| self.ring.contains(**id) || recent(peer));
-        let told: Vec<NodeId> = told.map(|(id, _)| *id).collect();
-        // Nothing acknowledges it, and each lost goodbye costs a timeout.
-        for _ in 0..3 {
-            self.send(now, &told, Route::AllLinks, Message::Goodbye);
-        }
+        let concerned = self.peers.iter().filter(|(id, peer)| {
+            self.view.ring.contains(*id) || peer.health.answered_within(now, self.view.timing.timeout)
+        });
+        let told: Vec<NodeId> = concerned.map(|(id, _)| id).collect();
+        (0..crate::timing::GOODBYES).for_each(|_| self.network.send(now, &told, Route::AllLinks, Message::Goodbye));
         (self.stopped, self.deadline) = (true, BootTime::NEVER);
     }
 
     pub fn set_addresses(&mut self, now: BootTime, addresses: BTreeMap<NodeId, Vec<Vec<SocketAddr>>>) {
-        self.transport.set_addresses(addresses);
-        self.probing.wake(now);
+        self.network.transport.set_addresses(addresses);
+        self.discovery.wake(now);
     }
 
     pub fn set_keys(&mut self, sealing: &Key, also_accepted: &[&Key]) {
-        self.transport.set_keys(sealing, also_accepted);
+        self.network.transport.set_keys(sealing, also_accepted);
     }
 
     pub fn set_offer(&mut self, offer: Terms) {
-        self.offer = offer;
+        self.promises.set_offer(offer);
     }
 
     pub fn set_lease(&mut self, until: BootTime) {
-        self.lease = until;
+        self.lease.set(until);
     }
 
     pub fn set_disk(&mut self, reserved: RingSeq, sick: bool) {
-        (self.sequences.reserved, self.sequences.disk_sick) = (reserved, sick);
+        self.acceptor.set_disk(reserved, sick);
     }
 
     /// Binds this node to every member until then, for promises that an earlier run may have made.
     pub fn promise_members(&mut self, until: BootTime) {
-        (0..self.ring.members.len()).for_each(|position| self.promises.give(position, until));
+        self.promises.give_all(until);
     }
 
     /// Forgets every promise held, and counts none later that was asked for until now. For when the clock stood still.
@@ -386,130 +240,682 @@ impl<P: Policy> Totem<P> {
 
     /// The policy's judgement may have changed.
     pub fn reconsider(&mut self, now: BootTime) {
-        self.candidacy.plan_by(now);
-        if let Some(attempt) = &mut self.attempt {
-            attempt.recheck();
-        }
+        self.candidacy.choose_by(now);
+        self.attempt.iter_mut().for_each(Attempt::recheck);
     }
 
     /// Asks for a new ring, even of the same members, so that a leader is chosen again.
     pub fn ask_for_new_ring(&mut self, now: BootTime, policy: &P) {
         if !std::mem::replace(&mut self.wants_new_ring, true) {
-            self.candidacy.plan_by(now);
-            self.ping(now, &[self.ring.id.representative], probe::Purpose::Survey, policy);
+            self.candidacy.choose_by(now);
+            self.ping(now, &[self.view.ring.id.representative], Purpose::Survey, policy);
         }
     }
 
-    /// Leaves a member out for a while, because it holds the others up. That is no fault of one that was out of reach
-    /// until lately: it will catch up, or be dropped as silent.
+    /// Leaves a member out for a while, if it is to blame for holding the others up.
     pub fn shun(&mut self, now: BootTime, id: NodeId) {
-        let timeout = self.timeout();
-        let until = now + timeout * 3 + self.offer.grace();
-        let others = self.ring.members.iter().filter(|it| it.id != id).filter_map(|it| self.peers.get(&it.id));
-        let lossy = others.clone().filter(|peer| peer.has_lost_within(now, timeout * 2));
-        if lossy.count() * 2 > others.count() {
-            // Most paths from here lose packets, so the sick one is this node.
-            return;
+        if self.peers.shun(now, &self.view, id, self.promises.offer().grace()) {
+            self.candidacy.choose_by(now);
         }
-        if let Some(peer) = self.peers.get_mut(&id).filter(|peer| peer.has_kept_answering(now, timeout)) {
-            peer.shunned_until = until;
-            self.candidacy.plan_by(now);
+    }
+
+    // Outputs.
+
+    /// Group messages go only when nothing of membership's own waits, so that no token is ever behind them.
+    pub fn poll_transmit(&mut self, now: BootTime, transmit: &mut Transmit) -> bool {
+        if self.network.transport.poll_transmit(transmit) {
+            return true;
         }
+        self.order.set_timeout(self.timeout());
+        if !self.stopped && self.network.poll_batch(now, &self.view, &self.peers, &mut self.order, transmit) {
+            return true;
+        }
+        while let Some(id) = self.order.poll_stuck() {
+            self.shun(now, id);
+            self.deadline = self.deadline.min(self.candidacy.deadline());
+        }
+        false
+    }
+
+    pub fn poll_event(&mut self) -> Option<Event<P>> {
+        self.events.pop_front().or_else(|| self.network.transport.rejections.pop_front().map(Event::Rejected))
+    }
+
+    pub fn order(&mut self) -> &mut Order {
+        &mut self.order
+    }
+
+    pub fn deadline(&self) -> BootTime {
+        self.deadline
+    }
+
+    /// When `poll_transmit` or `advance` has work on behalf of ordered delivery.
+    pub fn delivery_deadline(&self) -> BootTime {
+        if self.stopped { BootTime::NEVER } else { self.order.deadline().min(self.deadline) }
+    }
+
+    pub fn me(&self) -> Member {
+        self.view.me
+    }
+
+    pub fn ring(&self) -> &Arc<Ring> {
+        &self.view.ring
     }
 
     /// The timeout that paces this ring: the shortest that any member offers.
     pub fn timeout(&self) -> Duration {
-        self.transport.timeout
-    }
-
-    fn set_pace(&mut self, now: BootTime, timeout: Duration) {
-        let before = std::mem::replace(&mut self.transport.timeout, timeout.max(SHORTEST_TIMEOUT));
-        if self.timeout() < before {
-            // Silence that was normal at the old pace must not count at the new.
-            self.peers.values_mut().for_each(|peer| peer.excuse(now, before));
-            self.probing.wake(now);
-        }
-    }
-
-    fn meet(&mut self, id: NodeId, incarnation: Incarnation) -> &mut Peer<P::Card> {
-        let peer = self.peers.entry(id).or_insert_with(|| Peer::new(incarnation));
-        if peer.incarnation != incarnation {
-            *peer = Peer::new(incarnation);
-        }
-        peer
+        self.view.timing.timeout
     }
 
     /// A peer's position, if the incarnation that now speaks for its id is the one in the ring.
     pub fn member_position(&self, id: NodeId) -> Option<usize> {
-        let position = self.ring.position(id)?;
-        let current = |peer: &Peer<P::Card>| peer.incarnation == self.ring.members[position].incarnation;
-        (id == self.me.id || self.peers.get(&id).is_some_and(current)).then_some(position)
+        self.peers.position(&self.view, id)
     }
 
-    fn note_stop(&mut self, now: BootTime, id: NodeId, incarnation: Incarnation) {
-        if let Some(peer) = self.peers.get_mut(&id).filter(|peer| peer.incarnation == incarnation) {
-            peer.stopped_at.get_or_insert(now);
+    /// Whether this node, though named as the ring's leader, has stopped claiming to be.
+    pub fn has_resigned(&self) -> bool {
+        self.acceptor.has_resigned()
+    }
+
+    /// Once true, the installed ring may change nothing that this node has stated for the next.
+    pub fn is_committed_beyond_ring(&self) -> bool {
+        self.acceptor.is_committed_beyond(&self.view)
+    }
+
+    /// The highest sequence that this node may be about to commit to.
+    pub fn wanted_seq(&self) -> RingSeq {
+        self.acceptor.sequences().wanted
+    }
+
+    /// The promise held from each member, by position. This node's own never ends.
+    pub fn held(&self) -> impl Iterator<Item = Held> + '_ {
+        let own = Held { until: BootTime::NEVER, stop_by: BootTime::NEVER };
+        (0..self.view.size()).map(move |at| if at == self.view.position { own } else { self.promises.held(at) })
+    }
+
+    /// Changes whenever `held` does.
+    pub fn held_revision(&self) -> u64 {
+        self.promises.revision()
+    }
+
+    /// Whether the member at this position is this node, or has neither stopped nor gone quiet.
+    pub fn is_answering(&self, now: BootTime, position: usize) -> bool {
+        let trusted = |id| self.peers.is(id, |peer| now < peer.health.trusted_at() + self.view.timing.answering());
+        position == self.view.position || (!self.promises.is_released(position) && trusted(self.view.id_at(position)))
+    }
+
+    /// A key that some peer seals with, and that this node only accepts.
+    pub fn other_key_in_use(&self) -> Option<KeyId> {
+        self.network.transport.other_key_in_use
+    }
+
+    /// When that node last asked for more of a long message.
+    pub fn pulled_at(&self, id: NodeId) -> BootTime {
+        self.network.transport.contacts.get(&id).map(|contact| contact.pulled_at).unwrap_or_default()
+    }
+
+    pub fn counters(&self) -> Counters {
+        self.network.transport.counters
+    }
+
+    /// For each cause that an operator can fix, the last packet that was ignored lately.
+    pub fn ignored(&self, now: BootTime) -> Vec<Rejected> {
+        let last = self.network.transport.last_rejected.values();
+        last.filter(|(_, at)| now < *at + self.view.timing.report()).map(|(rejected, _)| *rejected).collect()
+    }
+
+    pub fn cuts(&self) -> &[Cut] {
+        self.tokens.cuts()
+    }
+
+    /// Members that the multicast group does not reach. Only a token sender knows.
+    pub fn multicast_missing(&self) -> Vec<NodeId> {
+        let known = self.network.transport.multicast.is_some() && self.tokens.is_sending();
+        self.view.ring.ids().filter(|id| known && self.peers.is(*id, |peer| !peer.hears_multicast)).collect()
+    }
+
+    /// Every other node that has an address or was heard.
+    pub fn contacts(&self) -> impl Iterator<Item = NodeId> + '_ {
+        self.network.transport.contacts.keys().copied()
+    }
+
+    pub fn card_of(&self, id: NodeId) -> Option<&P::Card> {
+        self.peers.status(id).map(|status| &status.card)
+    }
+
+    pub fn links(&self, id: NodeId) -> Vec<LinkReport> {
+        sighting::links(self.network.transport.contacts.get(&id), self.order.packet_size(id))
+    }
+
+    pub fn sighting(&self, now: BootTime, id: NodeId) -> Sighting {
+        sighting::sighting(now, self.view.timing, &self.network.transport, id, self.peers.get(id))
+    }
+
+    // Messages.
+
+    fn decode(&mut self, now: BootTime, from: SocketAddr, origin: Origin, payload: &[u8], policy: &mut P) {
+        match codec::decode(payload) {
+            Ok(message) => self.handle_message(now, origin, message, policy),
+            Err(Unreadable::Newer) => {}
+            Err(Unreadable::Malformed) => self.network.transport.reject(now, Rejection::Rubbish, from, Some(origin.node)),
         }
-        self.withdraw_if(|invitation| invitation.proposer == id);
-        let position = self.ring.position(id).filter(|&at| self.ring.members[at].incarnation == incarnation);
-        if let Some(position) = position.filter(|&at| at != self.position && !self.promises.is_released(at)) {
-            self.promises.release(position);
-            self.lose_carrier(now, id);
-            self.reconsider(now);
+    }
+
+    fn handle_message(&mut self, now: BootTime, origin: Origin, message: Message<P>, policy: &mut P) {
+        let from = origin.node;
+        if self.peers.is(from, |peer| peer.stopped_at.is_some()) {
+            return;
+        }
+        match message {
+            Message::Token(token) => self.handle_token(now, origin, token, policy),
+            Message::Return(returned) => self.handle_return(now, origin, returned),
+            Message::Ping(ping) => self.handle_ping(now, origin, ping, policy),
+            Message::Pong(pong) => self.handle_pong(now, origin, pong, policy),
+            Message::Invite(invite) => self.handle_invite(now, from, invite, policy),
+            Message::Commit { attempt, seq, leader } => {
+                if let Some(stance) = self.acceptor.handle_commit(now, &self.view, (from, attempt), seq, leader) {
+                    self.reply(now, (from, attempt), stance, policy);
+                }
+            }
+            Message::Reply { attempt, stance, status } => {
+                self.handle_reply(now, (from, attempt), stance, status, policy)
+            }
+            Message::Install { ring, verdict, token } => {
+                self.install(now, ring, verdict, policy);
+                token.into_iter().for_each(|token| self.handle_token(now, origin, token, policy));
+            }
+            Message::Cancel { attempt } => self.end_attempts_below(from, attempt.saturating_add(1)),
+            Message::Goodbye => {
+                if let Some(peer) = self.peers.get(from) {
+                    self.note_stop(now, from, peer.incarnation);
+                }
+            }
+            Message::Upper(message) => self.events.push_back(Event::Message { from, message }),
         }
     }
 
-    fn is_anchored(&self, now: BootTime) -> bool {
-        // Witnesses that are quorate by themselves still need a representative, which can only come from outside.
-        self.ring_passes && now < self.lease && (!self.me.witness || self.is_fed(now))
+    fn handle_token(&mut self, now: BootTime, origin: Origin, token: Token, policy: &P) {
+        let (from, ring, round) = (origin.node, token.ring, token.round);
+        self.note_ring(now, from, ring, false);
+        let sender = self.member_position(from).filter(|_| ring == self.view.ring.id);
+        match sender {
+            Some(_) if token.multicast => self.discovery.heard_multicast(now),
+            None if token.multicast && !self.answers_multicast(now) => return,
+            _ => {}
+        }
+        let mut promise = None;
+        if let Some(sender) = sender {
+            if self.tokens.is_overtaken(from, &token) {
+                return;
+            }
+            self.end_attempts_below(from, token.first_live_attempt);
+            promise = token::promise_listed(now, &self.view, &mut self.promises, &token.listed);
+            self.follow_token(now, origin, self.view.ring.members[sender], token, policy);
+        }
+        if sender.is_none() || from != self.view.ring.id.representative {
+            self.discovery.note_seeker(self.searcher(now), &self.view, &mut self.peers, from);
+        }
+        let hears_multicast = self.discovery.hears_multicast(now, self.view.timing);
+        let (unreached, status) = (self.discovery.unreached().to_vec(), self.status(now, policy));
+        let returned = Return { ring, round, promise, hears_multicast, unreached, status };
+        self.network.send(now, &[from], Route::Link(origin.link), Message::Return(returned));
     }
 
-    fn is_unsettled(&self) -> bool {
-        let committing = self.invitation.as_ref().is_some_and(Invitation::is_committing);
-        self.wants_new_ring || (!committing && (self.resigned || self.is_committed_beyond_ring()))
+    fn follow_token(&mut self, now: BootTime, origin: Origin, sender: Member, token: Token, policy: &P) {
+        if token.heard_on_link.as_ref().unwrap_or(&token.heard).contains(self.view.position) {
+            self.network.note_answer(now, origin, None);
+        }
+        let receipt = self.tokens.receive(now, &self.view, &mut self.peers, &mut self.promises, &sender, token);
+        if !matches!(receipt, Receipt::Repeated) && sender.id != self.view.ring.id.representative {
+            self.lease.note_backup_token(now, &self.view);
+        }
+        if let Receipt::Followed(timing) = receipt {
+            self.set_timing(now, timing);
+            self.network.transport.free_idle_chunks(now);
+            let (contacts, heard) = (&self.network.transport.contacts, self.tokens.heard_by_sender(now, &self.view));
+            let targets = self.discovery.survey(now, &self.view, &self.peers, contacts, &heard);
+            self.ping(now, &targets, Purpose::Survey, policy);
+        }
     }
 
-    fn standing(&self, now: BootTime, policy: &P) -> Standing<P::Card> {
-        Standing {
-            ring: self.ring.id,
-            committed: self.sequences.committed,
-            reserved: self.sequences.reserved,
-            score: self.followed_score(now, None).unwrap_or(Candidacy::nobody(self.me.id)),
-            anchored: self.is_anchored(now),
-            unsettled: self.is_unsettled(),
-            disk_sick: self.sequences.disk_sick,
-            witness: self.me.witness,
-            card: policy.card(now),
+    fn handle_return(&mut self, now: BootTime, origin: Origin, returned: Return<P::Card>) {
+        let mut age = Some((Duration::ZERO, None));
+        if let Some(sender) = self.tokens.sender_mut() {
+            age = sender.age_of(now, self.view.timing, &returned);
+            sender.handle_return(now, &self.view, &mut self.peers, &mut self.promises, origin.node, &returned);
+        }
+        if let Some((age, round_trip)) = age {
+            self.note_answer(now, origin, age, round_trip);
+        }
+        let Return { hears_multicast, unreached, status, .. } = returned;
+        self.note_status(now, origin.node, status);
+        self.peers.update(origin.node, |peer| (peer.hears_multicast, peer.unreached) = (hears_multicast, unreached));
+    }
+
+    fn handle_ping(&mut self, now: BootTime, origin: Origin, ping: Ping<P::Card>, policy: &P) {
+        let (from, ring) = (origin.node, self.view.ring.id);
+        let Some(asker) = self.peers.get(from).map(|peer| peer.incarnation) else { return };
+        let (position, its_ring, committed) = (self.member_position(from), ping.status.ring, ping.status.committed);
+        self.discovery.note_score(now, &self.view, self.candidacy.score(), ping.status.score);
+        self.note_status(now, from, ping.status);
+        if let Some((status, verdict)) = self.peers.awaiting_install(&self.view, from).zip(self.verdict.as_ref()) {
+            let install = Message::Install { ring, verdict: policy.abridge(verdict, &status.card), token: None };
+            self.network.send(now, &[from], Route::AllLinks, install);
+        }
+        if ping.multicast && position.is_some() && its_ring == ring {
+            return self.discovery.heard_multicast(now);
+        } else if ping.multicast && !self.answers_multicast(now) {
+            return;
+        } else if ping.seeking {
+            self.discovery.note_seeker(self.searcher(now), &self.view, &mut self.peers, from);
+        }
+        let asked_by = position.filter(|_| ping.asks);
+        let promise =
+            asked_by.and_then(|at| lease::grant(now, &self.view, &mut self.promises, at, its_ring, committed));
+        let pong = Pong { asker, sent: ping.sent, promise, status: self.status(now, policy) };
+        self.network.send(now, &[from], Route::Link(origin.link), Message::Pong(pong));
+    }
+
+    fn handle_pong(&mut self, now: BootTime, origin: Origin, pong: Pong<P::Card>, policy: &P) {
+        let (sent, from, t) = (BootTime(pong.sent), origin.node, self.view.timing);
+        if pong.asker != self.view.me.incarnation || sent > now || now > sent + t.timeout {
+            return;
+        }
+        let (position, me, score) = (self.member_position(from), self.searcher(now), pong.status.score);
+        if let Some((position, terms)) = position.zip(pong.promise) {
+            self.promises.hold(position, sent, terms);
+        }
+        self.discovery.note_score(now, &self.view, self.candidacy.score(), score);
+        let unproven = self.peers.is(from, |peer| !peer.is_reached(now, &self.view));
+        if position.is_none() && unproven && self.discovery.leads_search(me) {
+            self.candidacy.await_joiners(now, t, if me.contacts > SMALL_CLUSTER { me.contacts } else { me.members });
+            self.discovery.probe_by(now + t.probe_gap());
+        }
+        let first = self.note_answer(now, origin, now - sent, Some(now - sent));
+        self.note_status(now, from, pong.status);
+        if self.peers.is(from, |peer| self.discovery.probes_again(me, peer, position.is_some(), first)) {
+            self.ping(now, &[from], Purpose::seek_if(me.sends_tokens), policy);
+        }
+        let Reverse(backed) = score.candidate;
+        if first && me.sends_tokens && position.is_none() && !self.peers.is(backed, |it| it.stopped_at.is_none()) {
+            self.ping(now, &[backed], Purpose::Seek, policy);
+        }
+    }
+
+    fn handle_invite(&mut self, now: BootTime, from: NodeId, invite: Invite, policy: &mut P) {
+        let (id, own) = ((from, invite.attempt), from == self.view.me.id);
+        if self.acceptor.is_stale(&self.view, &self.peers, from, &invite) {
+            return;
+        }
+        invite.stopped.iter().filter(|it| it.id != from).for_each(|it| self.note_stop(now, it.id, it.incarnation));
+        let has_quorum = self.is_in_quorate_ring(now);
+        let outsider = !invite.in_quorate_ring && self.member_position(from).is_none();
+        let closed = has_quorum && outsider && !self.acceptor.is_open_to(&self.view, from);
+        let better = self.backed_score(now, Some(from)) > Some(invite.score);
+        if !own && (closed || better || self.bid_against(now, invite.score, policy)) {
+            self.acceptor.withdraw(&mut self.promises, from, u64::MAX);
+            return self.reply(now, id, Stance::Refused, policy);
+        }
+        // A repeated invitation does not list again whom it leaves out.
+        let doubted = self.doubted(now, from, self.acceptor.departures(id).unwrap_or(&invite.left));
+        if !doubted.is_empty() {
+            self.doubt.note_invitation(now, self.view.timing);
+            self.ping(now, &doubted, Purpose::Survey, policy);
+        }
+        let is_retired = |member: &Member| self.network.transport.is_retired(member.id, member.incarnation);
+        match self.acceptor.accept(now, &self.view, &mut self.promises, (from, invite), has_quorum, is_retired) {
+            Ok(true) if !own => self.abandon_attempt(now, &[]),
+            Ok(_) => {}
+            Err(stance) => self.reply(now, id, stance, policy),
+        }
+    }
+
+    fn handle_reply(&mut self, now: BootTime, id: AttemptId, stance: Stance, status: PeerStatus<P::Card>, policy: &P) {
+        let ((from, number), t) = (id, self.view.timing);
+        let Some(attempt) = self.attempt.as_mut().filter(|attempt| attempt.number() == number) else { return };
+        let Some(step) = attempt.handle_reply(now, t, &mut self.peers, from, stance, &status) else { return };
+        // The doubt alone proves nothing: one lossy member doubts every proposer, and all doubt one after its outage.
+        if stance == Stance::Doubting && self.is_lossy_proposer(now) {
+            self.candidacy.note_doubted(now, t);
+        }
+        self.note_status(now, from, status);
+        self.take_step(now, step, policy);
+    }
+
+    // Timers.
+
+    /// True if nothing more is due.
+    fn advance_once(&mut self, now: BootTime, policy: &mut P) -> bool {
+        if self.tokens.take_over_if_due(now, &self.view) {
+            self.discovery.wake(now);
+        }
+        if now >= self.tokens.deadline() {
+            self.send_token(now, policy);
+        }
+        if now >= self.lease.deadline(&self.view) {
+            let asked = self.lease.ask(now, &self.view, &self.promises, self.tokens.most_are_listed());
+            self.ping(now, &asked, Purpose::Ask, policy);
+            self.discovery.probe_by(now + self.view.timing.ask_gap());
+        }
+        if now >= self.discovery.deadline() {
+            self.probe(now, policy);
+        }
+        if now >= self.candidacy.deadline() {
+            self.choose(now, policy);
+        }
+        self.advance_attempt(now, policy);
+        let doubted = self.acceptor.unanswered().map(|(proposer, left)| self.doubted(now, proposer, left));
+        let doubts = doubted.is_some_and(|it| self.doubt.holds_up(now, self.view.timing, &self.peers, &it));
+        let resigned_by = policy.resigned_by(now);
+        if let Some((id, stance)) = self.acceptor.advance(now, &self.view, &mut self.promises, doubts, resigned_by) {
+            self.reply(now, id, stance, policy);
+        }
+        let mut quiet = true;
+        while let Some(message) = self.network.poll_to_self() {
+            self.handle_message(now, Origin { node: self.view.me.id, link: 0 }, message, policy);
+            quiet = false;
+        }
+        let forming = self.attempt.as_ref().map_or(BootTime::NEVER, Attempt::deadline).min(self.acceptor.deadline());
+        let searching = self.discovery.deadline().min(self.candidacy.deadline());
+        self.deadline = self.tokens.deadline().min(self.lease.deadline(&self.view)).min(forming).min(searching);
+        quiet && now < self.deadline
+    }
+
+    fn send_token(&mut self, now: BootTime, policy: &mut P) {
+        let Some(sender) = self.tokens.sender_mut() else { return };
+        let (new_round, mut terms) = (sender.is_round_due(now), self.promises.offer());
+        if new_round {
+            if let Some(shortest) = sender.end_round(&self.view, terms) {
+                terms = shortest;
+                self.set_timing(now, Timing::new(terms.timeout()));
+            }
+            self.choose(now, policy);
+        }
+        let Self { view, peers, promises, network, verdict, .. } = self;
+        let Some(sender) = self.tokens.sender_mut() else { return };
+        if new_round {
+            let (score, attempt) = (self.candidacy.score(), self.attempt.as_ref().map(Attempt::number));
+            sender.begin_round(now, view, peers, promises, Notice { terms, score, attempt }, &mut network.serial);
+            network.transport.free_idle_chunks(now);
+        }
+        sender.send(now, view, peers, promises, network, |card| Some(policy.abridge(verdict.as_ref()?, card)));
+        if new_round && !view.is_large() {
+            self.beacon(now, policy);
+        }
+    }
+
+    fn probe(&mut self, now: BootTime, policy: &mut P) {
+        let (me, heard) = (self.searcher(now), self.tokens.heard_by_sender(now, &self.view));
+        let reaches_more = !me.sends_tokens && self.snapshot(now, policy).reaches_more(policy);
+        let contacts = &self.network.transport.contacts;
+        let probe = self.discovery.probe(me, &self.view, &self.peers, contacts, &heard, reaches_more);
+        self.ping(now, &probe.targets, Purpose::seek_if(probe.seeking), policy);
+        if probe.multicast {
+            self.beacon(now, policy);
+        }
+        if self.discovery.is_gathering(now) && !me.sends_tokens {
+            self.candidacy.choose_by(now);
+        }
+        self.network.forget_strangers(now, &self.view, &mut self.peers);
+    }
+
+    // Choosing and forming a ring.
+
+    /// Scores this node's reach, and starts, changes or drops its attempt to match.
+    fn choose(&mut self, now: BootTime, policy: &mut P) {
+        self.candidacy.begin_choice(now);
+        match &self.attempt {
+            None if self.tokens.is_sending() || self.discovery.is_gathering(now) => {}
+            None => return self.candidacy.set_better_since(None),
+            Some(attempt) if !attempt.is_committing() => {}
+            Some(attempt) if attempt.can_finish(now, &self.view, &self.peers) => return,
+            Some(_) => self.abandon_attempt(now, &[]),
+        }
+        let choice = self.snapshot(now, policy).choose(policy);
+        self.candidacy.end_choice(choice.score, choice.better_since, choice.again_at);
+        // One that quorum needs is judged afresh, or it would pay for an old fault whenever another node returned.
+        for id in choice.reach {
+            self.peers.update(id, |peer| peer.health.shun_until(BootTime(0)));
+        }
+        match choice.decision {
+            Decision::Undecided => {}
+            Decision::Stay => self.abandon_attempt(now, &[]),
+            Decision::Propose(proposal) if self.attempt.as_ref().is_some_and(|it| it.serves_for(&proposal)) => {}
+            Decision::Propose(proposal) => {
+                self.abandon_attempt(now, &proposal.members);
+                self.network.serial += 1;
+                let committed = self.acceptor.sequences().committed;
+                self.attempt = Some(Attempt::new(now, self.network.serial, proposal, committed, &self.peers));
+                self.take_step(now, Step::Send, policy);
+            }
+        }
+    }
+
+    /// Proposes a ring at once, if this node gathers and has a better score. True if it now has an attempt.
+    fn bid_against(&mut self, now: BootTime, score: Score, policy: &mut P) -> bool {
+        if !self.discovery.is_gathering(now) || self.snapshot(now, policy).best_score(policy) <= score {
+            return false;
+        }
+        self.candidacy.set_better_since(Some(now - self.timeout()));
+        self.choose(now, policy);
+        self.attempt.is_some()
+    }
+
+    fn advance_attempt(&mut self, now: BootTime, policy: &mut P) {
+        let Some(attempt) = &mut self.attempt else { return };
+        let step = attempt.advance(now, self.view.me.id, self.acceptor.sequences().committed, &mut self.peers, policy);
+        self.take_step(now, step, policy);
+        let Some(attempt) = self.attempt.as_mut().filter(|attempt| attempt.is_resend_due(now)) else { return };
+        attempt.recheck();
+        attempt.overdue(now, &self.view).into_iter().for_each(|id| self.shun(now, id));
+        self.choose(now, policy);
+        if self.attempt.as_ref().is_some_and(|attempt| attempt.is_resend_due(now)) {
+            self.take_step(now, Step::Send, policy);
+        }
+    }
+
+    fn take_step(&mut self, now: BootTime, step: Step<P::Verdict>, policy: &P) {
+        match step {
+            Step::Wait => {}
+            Step::Send => {
+                // A member whose own tokens came through sees no reason for doubt, but the representative sees every path.
+                let drops = self.attempt.as_ref().is_some_and(|it| it.departures().any(doubt::is_unheard));
+                if drops && self.view.represents() && self.is_lossy_proposer(now) {
+                    self.candidacy.note_unsteady(now, self.view.timing);
+                }
+                let (score, has_quorum) = (self.candidacy.score(), self.is_in_quorate_ring(now));
+                if let Some(attempt) = &mut self.attempt {
+                    attempt.send(now, &self.view, &self.peers, score, has_quorum, &mut self.network);
+                }
+            }
+            Step::GiveUp => {
+                self.abandon_attempt(now, &[]);
+                self.candidacy.choose_by(now + self.view.timing.retry());
+            }
+            Step::Install(ring, verdict) => {
+                self.attempt = None;
+                self.install(now, ring, verdict, policy);
+            }
+        }
+    }
+
+    fn abandon_attempt(&mut self, now: BootTime, reinvited: &[Member]) {
+        if let Some(attempt) = self.attempt.take() {
+            attempt.cancel(now, reinvited, &mut self.network);
+        }
+    }
+
+    fn install(&mut self, now: BootTime, id: RingId, verdict: P::Verdict, policy: &P) {
+        let Some(verdict) = self.acceptor.awaits_install(id).then(|| policy.complete(verdict)).flatten() else {
+            return;
+        };
+        let Some((new, left)) = self.acceptor.install(&self.view, &self.promises, P::passes(&verdict)) else { return };
+        let had_quorum = self.is_in_quorate_ring(now);
+        let (old, view) = (std::mem::replace(&mut self.view, new), &self.view);
+        let joined = view.ring.members.iter().filter(|it| old.ring.member(it.id) != Some(it));
+        let joined: Vec<NodeId> = joined.map(|member| member.id).collect();
+        self.peers.install(now, &old, view, &left);
+        self.network.install(view, &joined);
+        self.promises.install(&old.ring, &view.ring, view.passes, |id| self.peers.is(id, |it| it.stopped_at.is_some()));
+        self.lease.begin_ring(now, view, had_quorum, !joined.is_empty());
+        self.tokens = Tokens::new(now, view, &self.promises);
+        self.discovery.begin_ring(now, view.timing);
+        self.candidacy.begin_ring();
+        self.order.install(now, view.ring.clone());
+        (self.verdict, self.wants_new_ring) = (Some(verdict.clone()), false);
+        let left = left.into_iter().map(|(member, why)| (member.id, why)).collect();
+        self.events.push_back(Event::Installed { ring: view.ring.clone(), verdict, joined, left });
+        self.abandon_attempt(now, &[]);
+    }
+
+    /// Members that are to be dropped on the word of a proposer whose tokens do not all arrive here.
+    fn doubted(&self, now: BootTime, proposer: NodeId, left: &[(NodeId, Departure)]) -> Vec<NodeId> {
+        let doubts = self.tokens.has_missed_rounds(now, self.view.timing, proposer) && self.is_in_quorate_ring(now);
+        if doubts { doubt::unheard(&self.view, &self.peers, left) } else { Vec::new() }
+    }
+
+    /// Whether packets to most of those invited still get lost, so that the lossy one is this node.
+    fn is_lossy_proposer(&self, now: BootTime) -> bool {
+        let span = self.view.timing.two_rounds();
+        self.attempt.as_ref().is_some_and(|it| self.peers.count_lossy(now, span, it.ids()) * 2 >= it.ids().count())
+    }
+
+    // What concerns several parts.
+
+    /// True if this is the first answer to the last probe.
+    fn note_answer(&mut self, now: BootTime, origin: Origin, age: Duration, round_trip: Option<Duration>) -> bool {
+        self.network.note_answer(now, origin, round_trip);
+        self.peers.update(origin.node, |peer| peer.health.answered(now, age, self.view.timing)) == Some(true)
+    }
+
+    fn note_status(&mut self, now: BootTime, id: NodeId, status: PeerStatus<P::Card>) {
+        self.note_ring(now, id, status.ring, status.in_quorate_ring);
+        if self.peers.note_status(&self.view, id, status) && self.tokens.is_sending() {
+            self.candidacy.choose_by(now + self.view.timing.moment());
         }
     }
 
     /// A ring above all that this node committed to leaves it out, so that member has waited out its promise; and if
     /// the ring is quorate, so have enough others. This changes something only if this node's clock stood still.
-    fn notice_later_ring(&mut self, now: BootTime, id: NodeId, its_ring: RingId, quorate: bool) {
-        if its_ring.seq > self.sequences.committed
+    fn note_ring(&mut self, now: BootTime, id: NodeId, its_ring: RingId, quorate: bool) {
+        if its_ring.seq > self.acceptor.sequences().committed
             && let Some(position) = self.member_position(id)
         {
             if quorate { self.promises.void_all(now) } else { self.promises.void(now, position) }
         }
     }
 
-    fn note_standing(&mut self, now: BootTime, id: NodeId, standing: Standing<P::Card>) {
-        self.notice_later_ring(now, id, standing.ring, standing.anchored);
-        let Some(peer) = self.peers.get_mut(&id) else { return };
-        let before = peer.standing.as_ref();
-        if before.is_some_and(|before| (standing.committed, standing.ring.seq) < (before.committed, before.ring.seq)) {
-            return;
+    fn note_stop(&mut self, now: BootTime, id: NodeId, incarnation: Incarnation) {
+        self.peers.update(id, |it| it.stopped_at = it.stopped_at.or((it.incarnation == incarnation).then_some(now)));
+        self.acceptor.withdraw(&mut self.promises, id, u64::MAX);
+        let position = self.view.position_of(id, incarnation);
+        if let Some(position) = position.filter(|&at| at != self.view.position && !self.promises.is_released(at)) {
+            self.promises.release(position);
+            self.tokens.note_stop(now, &self.view, &self.promises, id);
+            self.reconsider(now);
         }
-        let newly_unsettled = standing.unsettled && before.is_none_or(|before| !before.unsettled);
-        let may_pass_now = !self.ring_passes && before.is_some_and(|before| before.card != standing.card);
-        if self.carrier.is_some() && (newly_unsettled || may_pass_now) && self.ring.contains(id) {
-            self.candidacy.plan_by(now + self.transport.timeout / 1000);
-        }
-        peer.standing = Some(standing);
     }
 
-    fn next_serial(&mut self) -> u64 {
-        self.serial += 1;
-        self.serial
+    fn end_attempts_below(&mut self, proposer: NodeId, first_live: u64) {
+        self.peers.update(proposer, |peer| peer.first_live_attempt = peer.first_live_attempt.max(first_live));
+        self.acceptor.withdraw(&mut self.promises, proposer, first_live.saturating_sub(1));
+    }
+
+    fn set_timing(&mut self, now: BootTime, timing: Timing) {
+        let before = std::mem::replace(&mut self.view.timing, timing).timeout;
+        self.network.transport.timeout = timing.timeout;
+        if timing.timeout < before {
+            // Silence that was normal at the old pace must not count at the new.
+            self.peers.excuse(now, before);
+            self.discovery.wake(now);
+        }
+    }
+
+    // What this node says and knows of itself.
+
+    fn ping(&mut self, now: BootTime, to: &[NodeId], purpose: Purpose, policy: &P) {
+        if !to.is_empty() && to != [self.view.me.id] {
+            self.network.note_probes(now, &self.view, &mut self.peers, to);
+            let (asks, seeking) = (purpose == Purpose::Ask, purpose != Purpose::Survey);
+            let ping = Ping { sent: now.0, asks, seeking, multicast: false, status: self.status(now, policy) };
+            self.network.send(now, to, Route::AllLinks, Message::Ping(ping));
+        }
+    }
+
+    /// Pings the multicast group, which both finds unlisted nodes and shows members that the group works.
+    fn beacon(&mut self, now: BootTime, policy: &P) {
+        if self.network.transport.multicast.is_some() && self.discovery.take_beacon(self.searcher(now)) {
+            let status = self.status(now, policy);
+            let ping = Message::Ping(Ping { sent: now.0, asks: false, seeking: true, multicast: true, status });
+            (0..self.network.transport.links).for_each(|link| self.network.multicast(link, &ping));
+        }
+    }
+
+    fn reply(&mut self, now: BootTime, (to, attempt): AttemptId, stance: Stance, policy: &P) {
+        let status = self.status(now, policy);
+        self.network.send(now, &[to], Route::AllLinks, Message::Reply { attempt, stance, status });
+    }
+
+    fn answers_multicast(&mut self, now: BootTime) -> bool {
+        self.discovery.answers_multicast(self.searcher(now), &mut self.network.transport.rng)
+    }
+
+    /// Witnesses that are quorate by themselves still need a representative, which can only come from outside.
+    fn is_in_quorate_ring(&self, now: BootTime) -> bool {
+        self.view.passes
+            && self.lease.runs(now)
+            && (!self.view.me.witness || self.tokens.is_served(now, self.view.timing))
+    }
+
+    /// The best candidate that this node backs, apart from `except`.
+    fn backed_score(&self, now: BootTime, except: Option<NodeId>) -> Option<Score> {
+        let me = self.view.me.id;
+        let own = (self.tokens.is_sending() || self.attempt.is_some()).then_some((me, self.candidacy.score()));
+        let all =
+            self.tokens.scores(now, self.view.timing).chain(own).chain(self.acceptor.backed().filter(|it| it.0 != me));
+        all.filter(|(id, _)| Some(*id) != except).map(|(_, score)| score).max()
+    }
+
+    fn status(&self, now: BootTime, policy: &P) -> PeerStatus<P::Card> {
+        let Sequences { committed, reserved, disk_sick, .. } = self.acceptor.sequences();
+        PeerStatus {
+            ring: self.view.ring.id,
+            committed,
+            reserved,
+            score: self.backed_score(now, None).unwrap_or(no_score(self.view.me.id)),
+            in_quorate_ring: self.is_in_quorate_ring(now),
+            needs_new_ring: self.wants_new_ring || self.acceptor.needs_new_ring(&self.view),
+            disk_sick,
+            witness: self.view.me.witness,
+            card: policy.card(now),
+        }
+    }
+
+    fn searcher(&self, now: BootTime) -> Searcher {
+        let (members, contacts) = (self.view.size(), self.network.transport.contacts.len());
+        Searcher { now, timing: self.view.timing, sends_tokens: self.tokens.is_sending(), members, contacts }
+    }
+
+    fn snapshot(&self, now: BootTime, policy: &P) -> Snapshot<'_, P::Card> {
+        Snapshot {
+            now,
+            view: &self.view,
+            own: self.status(now, policy),
+            peers: &self.peers,
+            contacts: &self.network.transport.contacts,
+            candidacy: &self.candidacy,
+            stopped: self.promises.released(),
+            heard: self.tokens.heard_by_sender(now, &self.view),
+            is_served: self.tokens.is_served(now, self.view.timing),
+            backed: self.backed_score(now, Some(self.view.me.id)),
+            is_new_backup: !self.view.represents() && self.tokens.sender().is_some_and(|it| !it.has_listened()),
+            is_proposing: self.attempt.is_some(),
+        }
+    }
+}
+
+impl Purpose {
+    fn seek_if(seeking: bool) -> Self {
+        if seeking { Self::Seek } else { Self::Survey }
     }
 }

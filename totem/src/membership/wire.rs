@@ -34,7 +34,7 @@ pub struct Score {
 
 /// What a node says of itself in every probe, return and reply.
 #[derive(Clone, Debug, PartialEq, Encode, Decode)]
-pub struct Standing<C> {
+pub struct PeerStatus<C> {
     #[n(0)]
     pub ring: RingId,
     #[n(1)]
@@ -46,10 +46,10 @@ pub struct Standing<C> {
     pub score: Score,
     /// It is in a working quorate ring, from which no outsider may take it.
     #[n(4)]
-    pub anchored: bool,
+    pub in_quorate_ring: bool,
     /// It needs a new ring, even one of the same members.
     #[n(5)]
-    pub unsettled: bool,
+    pub needs_new_ring: bool,
     #[n(6)]
     pub disk_sick: bool,
     #[n(7)]
@@ -70,7 +70,7 @@ pub struct Token {
     /// The shortest of those promises.
     #[n(3)]
     pub terms: Terms,
-    /// Whom the carrier has heard from lately, however late.
+    /// Whom the token sender has heard from lately, however late.
     #[n(4)]
     pub heard: Bitmap,
     /// The same for the link of this copy, if there are several.
@@ -81,7 +81,7 @@ pub struct Token {
     pub multicast: bool,
     #[n(7)]
     pub score: Score,
-    /// The carrier has given up every attempt that is numbered below this.
+    /// The token sender has given up every attempt that is numbered below this.
     #[n(8)]
     pub first_live_attempt: u64,
     #[n(9)]
@@ -103,7 +103,7 @@ pub struct Return<C> {
     #[n(4)]
     pub unreached: Vec<NodeId>,
     #[n(5)]
-    pub standing: Standing<C>,
+    pub status: PeerStatus<C>,
 }
 
 #[derive(Clone, Debug, Encode, Decode)]
@@ -111,7 +111,7 @@ pub struct Ping<C> {
     /// The sender's clock, which the answer echoes.
     #[n(0)]
     pub sent: u64,
-    /// Asks for a promise, in the ring of `standing`.
+    /// Asks for a promise, in the ring of `status`.
     #[n(1)]
     pub asks: bool,
     /// The sender looks for a better ring, so the receiver should find out whether it reaches the sender.
@@ -120,7 +120,7 @@ pub struct Ping<C> {
     #[n(3)]
     pub multicast: bool,
     #[n(4)]
-    pub standing: Standing<C>,
+    pub status: PeerStatus<C>,
 }
 
 #[derive(Clone, Debug, Encode, Decode)]
@@ -132,7 +132,7 @@ pub struct Pong<C> {
     #[n(2)]
     pub promise: Option<Terms>,
     #[n(3)]
-    pub standing: Standing<C>,
+    pub status: PeerStatus<C>,
 }
 
 #[derive(Clone, Debug, Encode, Decode)]
@@ -163,7 +163,7 @@ pub struct Invite {
     pub score: Score,
     /// The proposer is in a working quorate ring.
     #[n(3)]
-    pub anchored: bool,
+    pub in_quorate_ring: bool,
     /// The invitation lapses unless it is repeated within this time.
     #[n(4)]
     pub valid_for: Duration,
@@ -184,7 +184,7 @@ pub enum Stance {
     Refused,
     /// It cannot make out the roster, and needs the whole one.
     #[n(1)]
-    Puzzled,
+    NeedsFullRoster,
     /// For its promises to run out, its disk, or its holders.
     #[n(2)]
     Waiting,
@@ -226,9 +226,9 @@ pub enum Message<P: Policy> {
         #[n(1)]
         stance: Stance,
         #[cbor(n(2), with = "codec::strict")]
-        standing: Standing<P::Card>,
+        status: PeerStatus<P::Card>,
     },
-    /// From any member that has installed the ring. A carrier adds its token, which would be lost if it came first.
+    /// From any member that has installed the ring. A token sender adds its token, which would be lost if it came first.
     #[n(7)]
     Install {
         #[n(0)]

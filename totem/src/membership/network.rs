@@ -1,0 +1,116 @@
+//! Sends membership's messages through the transport, and ordered delivery's behind them.
+
+use std::collections::VecDeque;
+use std::time::Duration;
+
+use super::peers::Peers;
+use super::view::View;
+use super::wire::Message;
+use crate::transport::{Origin, Path, Route, Transport};
+use crate::{BootTime, Member, NodeId, Order, Policy, Train, Transmit, codec};
+
+pub struct Network<P: Policy> {
+    me: NodeId,
+    pub transport: Transport,
+    /// Numbers token rounds and attempts. It starts at random, so nothing meant for an earlier run fits.
+    pub serial: u64,
+    /// A proposer takes part in its own ring through the same messages as the others.
+    to_self: VecDeque<Message<P>>,
+    /// Group messages, with the receivers that they have yet to be sealed for.
+    batch: Train,
+    scratch: Vec<u8>,
+}
+
+impl<P: Policy> Network<P> {
+    pub fn new(me: NodeId, mut transport: Transport) -> Self {
+        let serial = u64::from(transport.rng.u32(..));
+        Self { me, transport, serial, to_self: VecDeque::new(), batch: Train::default(), scratch: Vec::new() }
+    }
+
+    pub fn send(&mut self, now: BootTime, to: &[NodeId], route: Route, message: Message<P>) {
+        if to.is_empty() {
+            return;
+        }
+        tracing::trace!("to {to:?}: {message:?}");
+        let others: Option<Vec<NodeId>> =
+            to.contains(&self.me).then(|| to.iter().copied().filter(|id| *id != self.me).collect());
+        let remote = others.as_deref().unwrap_or(to);
+        if !remote.is_empty() {
+            self.encode(&message);
+            self.transport.send(now, remote, route, &self.scratch);
+            self.scratch.clear();
+            self.scratch.shrink_to(4096);
+        }
+        self.to_self.extend(others.map(|_| message));
+    }
+
+    pub fn multicast(&mut self, link: u8, message: &Message<P>) {
+        tracing::trace!("to the group: {message:?}");
+        self.encode(message);
+        self.transport.multicast(link, &self.scratch);
+    }
+
+    fn encode(&mut self, message: &Message<P>) {
+        self.scratch.clear();
+        codec::append(message, &mut self.scratch);
+    }
+
+    pub fn poll_to_self(&mut self) -> Option<Message<P>> {
+        self.to_self.pop_front()
+    }
+
+    /// Refills `transmit` with group messages; false if there are none.
+    pub fn poll_batch(
+        &mut self,
+        now: BootTime,
+        view: &View,
+        peers: &Peers<P::Card>,
+        order: &mut Order,
+        transmit: &mut Transmit,
+    ) -> bool {
+        while !self.batch.to.is_empty() || order.poll_transmit(now, &mut self.batch) {
+            // The group also reaches those whom the batch is not for, so it pays only if they are few.
+            let broad = 2 * self.batch.to.len() > view.size();
+            let by_multicast = |id: NodeId| broad && peers.is(id, |peer| peer.hears_multicast);
+            if self.transport.seal_train(now, &mut self.batch, by_multicast, transmit) {
+                return true;
+            }
+        }
+        false
+    }
+
+    /// Each of these nodes now owes an answer, on every link.
+    pub fn note_probes(&mut self, now: BootTime, view: &View, peers: &mut Peers<P::Card>, to: &[NodeId]) {
+        for &id in to {
+            peers.update(id, |peer| peer.health.probed(now, view.timing));
+            self.paths(id).for_each(|path| path.probed(now, view.timing.timeout));
+        }
+    }
+
+    pub fn install(&mut self, view: &View, joined: &[NodeId]) {
+        joined.iter().for_each(|id| self.paths(*id).for_each(Path::forget_losses));
+        let others = view.ring.members.iter().filter(|member| member.id != self.me);
+        others.for_each(|&Member { id, incarnation, .. }| self.transport.vouch(id, incarnation));
+        self.transport.counters.rings += 1;
+    }
+
+    pub fn forget_strangers(&mut self, now: BootTime, view: &View, peers: &mut Peers<P::Card>) {
+        self.transport.contacts.retain(|id, contact| {
+            let keep = view.ring.contains(*id) || contact.is_worth_keeping(now - view.timing.forget());
+            if !keep {
+                peers.forget(*id);
+            }
+            keep
+        });
+    }
+
+    pub fn note_answer(&mut self, now: BootTime, origin: Origin, round_trip: Option<Duration>) {
+        if let Some(contact) = self.transport.contacts.get_mut(&origin.node) {
+            contact.path(origin.link).answered(now, round_trip);
+        }
+    }
+
+    fn paths(&mut self, id: NodeId) -> impl Iterator<Item = &mut Path> {
+        self.transport.contacts.get_mut(&id).into_iter().flat_map(|contact| &mut contact.paths)
+    }
+}

@@ -1,0 +1,166 @@
+//! What each other node last said, and the health of the path to it.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use super::health::Health;
+use super::view::View;
+use super::wire::PeerStatus;
+use crate::bitmap::Bitmap;
+use crate::{BootTime, Departure, Incarnation, Member, NodeId, RingSeq};
+
+pub struct Peer<C> {
+    pub incarnation: Incarnation,
+    pub health: Health,
+    pub status: Option<PeerStatus<C>>,
+    pub stopped_at: Option<BootTime>,
+    /// It is looking for a ring, so it is probed until then.
+    pub seeking_until: BootTime,
+    /// It has given up every attempt that is numbered below this.
+    pub first_live_attempt: u64,
+    pub hears_multicast: bool,
+    /// Members that do not answer it.
+    pub unreached: Vec<NodeId>,
+}
+
+impl<C> Peer<C> {
+    fn new(incarnation: Incarnation) -> Self {
+        Self {
+            incarnation,
+            health: Health::default(),
+            status: None,
+            stopped_at: None,
+            seeking_until: BootTime(0),
+            first_live_attempt: 0,
+            hears_multicast: true,
+            unreached: Vec::new(),
+        }
+    }
+
+    pub fn is_reached(&self, now: BootTime, view: &View) -> bool {
+        self.stopped_at.is_none() && self.health.is_reached(now, view.timing)
+    }
+}
+
+/// For each id, the incarnation that now speaks for it.
+pub struct Peers<C>(BTreeMap<NodeId, Peer<C>>);
+
+impl<C> Peers<C> {
+    pub fn new() -> Self {
+        Self(BTreeMap::new())
+    }
+
+    pub fn meet(&mut self, id: NodeId, incarnation: Incarnation) -> &mut Peer<C> {
+        let peer = self.0.entry(id).or_insert_with(|| Peer::new(incarnation));
+        if peer.incarnation != incarnation {
+            *peer = Peer::new(incarnation);
+        }
+        peer
+    }
+
+    pub fn forget(&mut self, id: NodeId) {
+        self.0.remove(&id);
+    }
+
+    pub fn get(&self, id: NodeId) -> Option<&Peer<C>> {
+        self.0.get(&id)
+    }
+
+    /// Changes the peer, if it is known.
+    pub fn update<T>(&mut self, id: NodeId, change: impl FnOnce(&mut Peer<C>) -> T) -> Option<T> {
+        self.0.get_mut(&id).map(change)
+    }
+
+    /// Whether the peer is known, and meets the condition.
+    pub fn is(&self, id: NodeId, condition: impl FnOnce(&Peer<C>) -> bool) -> bool {
+        self.get(id).is_some_and(condition)
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = (NodeId, &Peer<C>)> {
+        self.0.iter().map(|(id, peer)| (*id, peer))
+    }
+
+    /// `None` if another incarnation has taken the member's place.
+    pub fn of(&self, member: &Member) -> Option<&Peer<C>> {
+        self.get(member.id).filter(|peer| peer.incarnation == member.incarnation)
+    }
+
+    pub fn status(&self, id: NodeId) -> Option<&PeerStatus<C>> {
+        self.get(id)?.status.as_ref()
+    }
+
+    /// A node's position, if the incarnation that now speaks for its id is the one in the ring.
+    pub fn position(&self, view: &View, id: NodeId) -> Option<usize> {
+        if id == view.me.id { Some(view.position) } else { view.position_of(id, self.get(id)?.incarnation) }
+    }
+
+    /// The least sequence that a ring of this node and these may have.
+    pub fn next_seq(&self, committed: RingSeq, ids: impl Iterator<Item = NodeId>) -> RingSeq {
+        ids.filter_map(|id| self.status(id)).map(|status| status.committed).fold(committed, RingSeq::max).after(1)
+    }
+
+    /// The status of a member that last said that it had only committed to the installed ring.
+    pub fn awaiting_install(&self, view: &View, id: NodeId) -> Option<&PeerStatus<C>> {
+        let awaits = |status: &&PeerStatus<C>| status.ring != view.ring.id && status.committed == view.ring.id.seq;
+        self.status(id).filter(awaits).filter(|_| self.position(view, id).is_some())
+    }
+
+    pub fn count_lossy(&self, now: BootTime, span: Duration, ids: impl Iterator<Item = NodeId>) -> usize {
+        ids.filter(|id| self.is(*id, |peer| peer.health.has_lost_within(now, span))).count()
+    }
+
+    /// Keeps a status unless a later one overtook it. True if it is news that may call for a new ring.
+    pub fn note_status(&mut self, view: &View, id: NodeId, status: PeerStatus<C>) -> bool
+    where
+        C: PartialEq,
+    {
+        let Some(peer) = self.0.get_mut(&id) else { return false };
+        let before = peer.status.as_ref();
+        if before.is_some_and(|before| (status.committed, status.ring.seq) < (before.committed, before.ring.seq)) {
+            return false;
+        }
+        let asks_for_one = status.needs_new_ring && before.is_none_or(|before| !before.needs_new_ring);
+        let may_pass_now = !view.passes && before.is_some_and(|before| before.card != status.card);
+        peer.status = Some(status);
+        (asks_for_one || may_pass_now) && view.ring.contains(id)
+    }
+
+    pub fn note_listed(&mut self, now: BootTime, view: &View, sender: NodeId, listed: &Bitmap) {
+        // Both are sorted, and this runs for every token.
+        let mut members = view.ring.members.iter().enumerate().peekable();
+        for (id, peer) in &mut self.0 {
+            while members.next_if(|(_, member)| member.id < *id).is_some() {}
+            let Some((position, member)) = members.next_if(|(_, member)| member.id == *id) else { continue };
+            if listed.contains(position) && member.incarnation == peer.incarnation {
+                peer.health.listed(now, *id == sender, view.timing);
+            }
+        }
+    }
+
+    /// True if the member is now left out for a while. One that was out of reach until lately is not: it will catch
+    /// up, or be dropped as silent. Nor is any while most paths lose packets, since then this node is at fault.
+    pub fn shun(&mut self, now: BootTime, view: &View, id: NodeId, grace: Duration) -> bool {
+        let (t, others) = (view.timing, view.ring.ids().filter(|it| *it != id && self.get(*it).is_some()));
+        let at_fault = self.count_lossy(now, t.loss_memory(), others.clone()) * 2 > others.count();
+        let shunned = !at_fault && self.is(id, |peer| peer.health.has_kept_answering(now, t));
+        if shunned {
+            self.update(id, |peer| peer.health.shun_until(now + t.shun() + grace));
+        }
+        shunned
+    }
+
+    pub fn excuse(&mut self, now: BootTime, span: Duration) {
+        self.0.values_mut().for_each(|peer| peer.health.excuse(now, span));
+    }
+
+    pub fn install(&mut self, now: BootTime, old: &View, new: &View, left: &[(Member, Departure)]) {
+        for (member, why) in left {
+            if let Some(peer) = self.0.get_mut(&member.id).filter(|peer| peer.incarnation == member.incarnation) {
+                peer.health.left(now, new.timing, new.passes && *why != Departure::Stopped);
+            }
+        }
+        for member in new.ring.members.iter().filter(|member| member.id != new.me.id) {
+            self.meet(member.id, member.incarnation).health.joined(now, old.ring.member(member.id) != Some(member));
+        }
+    }
+}

@@ -1,0 +1,289 @@
+//! Forming a ring, as its proposer: invite, commit, install.
+//!
+//! All waiting happens while members are only invited, which they can undo. The commit, which they cannot, then takes
+//! one round trip.
+
+use std::time::Duration;
+
+use super::choose::Proposal;
+use super::network::Network;
+use super::peers::{Peer, Peers};
+use super::view::View;
+use super::wire::{Invite, Message, PeerStatus, Roster, Score, Stance};
+use crate::timing::{SMALL_CLUSTER, Timing};
+use crate::transport::Route;
+use crate::{Ballot, BootTime, Departure, Member, NodeId, Policy, RingId, RingSeq};
+
+#[derive(Clone, Copy, PartialEq)]
+enum Phase {
+    Inviting,
+    /// Every member was ready.
+    Committing {
+        leader: Option<NodeId>,
+    },
+}
+
+impl Phase {
+    fn is_done(self, stance: Option<Stance>) -> bool {
+        stance == Some(if self == Self::Inviting { Stance::Ready } else { Stance::Committed })
+    }
+}
+
+/// What the caller is to do next with an attempt.
+pub enum Step<V> {
+    Wait,
+    Send,
+    GiveUp,
+    Install(RingId, V),
+}
+
+struct InviteeState<C> {
+    reply: Option<(Stance, PeerStatus<C>)>,
+    /// When it last did its part, or began to owe it.
+    heard_at: BootTime,
+}
+
+impl<C> InviteeState<C> {
+    fn stance(&self) -> Option<Stance> {
+        self.reply.as_ref().map(|(stance, _)| *stance)
+    }
+}
+
+/// One try at forming one ring. A node that proposes nothing has none.
+pub struct Attempt<C> {
+    number: u64,
+    proposal: Proposal,
+    seq: RingSeq,
+    phase: Phase,
+    /// In the order of the proposal's members.
+    invitees: Vec<InviteeState<C>>,
+    /// How many of them have yet to finish this phase.
+    outstanding: usize,
+    sent_at: BootTime,
+    resend_at: BootTime,
+    /// The phase may be complete.
+    check: bool,
+}
+
+impl<C: Clone> Attempt<C> {
+    pub fn new(now: BootTime, number: u64, proposal: Proposal, committed: RingSeq, peers: &Peers<C>) -> Self {
+        Self {
+            number,
+            seq: peers.next_seq(committed, proposal.members.iter().map(|member| member.id)),
+            phase: Phase::Inviting,
+            invitees: proposal.members.iter().map(|_| InviteeState { reply: None, heard_at: now }).collect(),
+            outstanding: proposal.members.len(),
+            proposal,
+            sent_at: now,
+            resend_at: now,
+            check: false,
+        }
+    }
+
+    pub fn number(&self) -> u64 {
+        self.number
+    }
+
+    pub fn ids(&self) -> impl Iterator<Item = NodeId> + '_ {
+        self.proposal.members.iter().map(|member| member.id)
+    }
+
+    pub fn departures(&self) -> impl Iterator<Item = Departure> + '_ {
+        self.proposal.left.iter().map(|(_, why)| *why)
+    }
+
+    pub fn deadline(&self) -> BootTime {
+        if self.check { BootTime(0) } else { self.resend_at }
+    }
+
+    pub fn is_resend_due(&self, now: BootTime) -> bool {
+        now >= self.resend_at
+    }
+
+    pub fn recheck(&mut self) {
+        self.check = true;
+    }
+
+    pub fn excuse(&mut self, now: BootTime, span: Duration) {
+        self.invitees.iter_mut().for_each(|invitee| invitee.heard_at = (invitee.heard_at + span).min(now));
+    }
+
+    /// More joiners are no reason to start again, or a stream of them would keep any ring from forming.
+    pub fn serves_for(&self, wanted: &Proposal) -> bool {
+        let (own, members) = (&self.proposal, &wanted.members);
+        let is_wanted =
+            |it: &Member| members.binary_search_by_key(&it.id, |it| it.id).is_ok_and(|at| members[at] == *it);
+        let gains_quorum = wanted.passes && !own.passes && *members != own.members;
+        own.members.iter().all(is_wanted) && !own.left.iter().any(|(it, _)| is_wanted(it)) && !gains_quorum
+    }
+
+    /// The other members that have yet to finish this phase, and whether each has owed that for a timeout.
+    fn awaited(&self, now: BootTime, view: &View) -> impl Iterator<Item = (&Member, bool)> {
+        let all = self.proposal.members.iter().zip(&self.invitees);
+        let awaited = all.filter(|(member, it)| member.id != view.me.id && !self.phase.is_done(it.stance()));
+        awaited.map(move |(member, invitee)| (member, now >= invitee.heard_at + view.timing.timeout))
+    }
+
+    pub fn overdue(&self, now: BootTime, view: &View) -> Vec<NodeId> {
+        self.awaited(now, view).filter(|(_, overdue)| *overdue).map(|(member, _)| member.id).collect()
+    }
+
+    pub fn is_committing(&self) -> bool {
+        self.phase != Phase::Inviting
+    }
+
+    /// A commit that has begun is seen through while all that it waits for still answer.
+    pub fn can_finish(&self, now: BootTime, view: &View, peers: &Peers<C>) -> bool {
+        let answers = |it: &Peer<C>| it.stopped_at.is_none() && now < it.health.trusted_at() + view.timing.timeout;
+        self.awaited(now, view).all(|(member, overdue)| !overdue && peers.of(member).is_some_and(answers))
+    }
+
+    /// Tells all that were invited, but for those about to be invited anew.
+    pub fn cancel<P: Policy>(self, now: BootTime, reinvited: &[Member], network: &mut Network<P>) {
+        let told = self.ids().filter(|id| reinvited.binary_search_by_key(id, |member| member.id).is_err());
+        network.send(now, &told.collect::<Vec<_>>(), Route::AllLinks, Message::Cancel { attempt: self.number });
+    }
+
+    /// Sends this phase's message to every member; to those that have answered, it shows that the attempt lives.
+    pub fn send<P: Policy>(
+        &mut self,
+        now: BootTime,
+        view: &View,
+        peers: &Peers<C>,
+        score: Score,
+        in_quorate_ring: bool,
+        network: &mut Network<P>,
+    ) {
+        (self.sent_at, self.resend_at) = (now, now + view.timing.invite_resend());
+        let (attempt, seq, valid_for) = (self.number, self.seq, view.timing.invitation());
+        if let Phase::Committing { leader } = self.phase {
+            let members: Vec<NodeId> = self.ids().collect();
+            return network.send(now, &members, Route::AllLinks, Message::Commit { attempt, seq, leader });
+        }
+        let (mut accepted, mut in_ring, mut outside) = (Vec::new(), Vec::new(), Vec::new());
+        for (id, invitee) in self.ids().zip(&self.invitees) {
+            let moved = peers.status(id).is_some_and(|status| status.ring.seq > view.ring.id.seq);
+            match invitee.stance() {
+                Some(Stance::Waiting | Stance::Doubting | Stance::Ready | Stance::Committed) => accepted.push(id),
+                None | Some(Stance::Refused) if view.ring.contains(id) && !moved => in_ring.push(id),
+                None | Some(Stance::Refused | Stance::NeedsFullRoster) => outside.push(id),
+            }
+        }
+        let Proposal { members, left, .. } = &self.proposal;
+        let added = members.iter().filter(|member| view.ring.member(member.id) != Some(member)).copied().collect();
+        let stopped: Vec<Member> = left.iter().filter(|(_, why)| *why == Departure::Stopped).map(|it| it.0).collect();
+        let mut left: Vec<_> = left.iter().map(|(member, why)| (member.id, *why)).collect();
+        left.sort_unstable_by_key(|(id, _)| *id);
+        let mut invite = |to: &[NodeId], roster, left, stopped| {
+            let invite = Invite { attempt, seq, score, in_quorate_ring, valid_for, roster, left, stopped };
+            network.send(now, to, Route::AllLinks, Message::Invite(invite));
+        };
+        invite(&accepted, Roster::Same, Vec::new(), Vec::new());
+        invite(&in_ring, Roster::Changed { base: view.ring.id, added }, left.clone(), stopped.clone());
+        invite(&outside, Roster::Whole(members.clone()), left, stopped);
+    }
+
+    /// `None` if the reply does not count.
+    pub fn handle_reply<V>(
+        &mut self,
+        now: BootTime,
+        t: Timing,
+        peers: &mut Peers<C>,
+        from: NodeId,
+        stance: Stance,
+        status: &PeerStatus<C>,
+    ) -> Option<Step<V>> {
+        let place = self.proposal.members.binary_search_by_key(&from, |member| member.id).ok()?;
+        if peers.is(from, |peer| peer.incarnation != self.proposal.members[place].incarnation) {
+            return None;
+        }
+        peers.update(from, |peer| peer.health.answered(now, Duration::ZERO, t));
+        let before = self.invitees[place].stance();
+        // The card in a commitment is final; a reply that it overtook must not replace it.
+        if before == Some(Stance::Committed) || (stance == Stance::Committed && status.committed != self.seq) {
+            return None;
+        }
+        self.outstanding += usize::from(self.phase.is_done(before));
+        self.outstanding -= usize::from(self.phase.is_done(Some(stance)));
+        self.check = self.outstanding == 0;
+        self.invitees[place].reply = Some((stance, status.clone()));
+        let (declined, changed) = (matches!(stance, Stance::Refused | Stance::NeedsFullRoster), before != Some(stance));
+        if !declined {
+            self.invitees[place].heard_at = now;
+            // While a large ring's replies still come in, a resend would only lengthen the queues.
+            if changed && self.invitees.len() > SMALL_CLUSTER && self.resend_at >= self.sent_at + t.invite_resend() {
+                self.resend_at = self.resend_at.max(now + t.reply_lull()).min(self.sent_at + t.latest_invite_resend());
+            }
+        }
+        // A reply that its successor overtook would otherwise stand until the next resend.
+        let overtaken = (before, stance) == (Some(Stance::Ready), Stance::Waiting) && !self.is_committing();
+        if overtaken || (declined && changed) {
+            self.resend_at = self.resend_at.min(now + t.prompt_resend());
+        }
+        Some(if declined && self.is_committing() { Step::GiveUp } else { Step::Wait })
+    }
+
+    /// Moves on if every member has finished this phase.
+    pub fn advance<P: Policy<Card = C>>(
+        &mut self,
+        now: BootTime,
+        me: NodeId,
+        committed: RingSeq,
+        peers: &mut Peers<C>,
+        policy: &mut P,
+    ) -> Step<P::Verdict> {
+        if !std::mem::take(&mut self.check) || self.outstanding > 0 {
+            return Step::Wait;
+        } else if self.phase == Phase::Inviting {
+            return self.begin_commit(now, committed, policy);
+        }
+        let Some(verdict) = policy.judge(now, &self.ballots()) else { return Step::Wait };
+        // Whatever else a member has said since, the install must fit the card that it committed with.
+        for (member, status) in self.replies() {
+            peers.update(member.id, |peer| peer.status = Some(status.clone()));
+        }
+        Step::Install(RingId { seq: self.seq, representative: me }, verdict)
+    }
+
+    fn begin_commit<P: Policy<Card = C>>(
+        &mut self,
+        now: BootTime,
+        committed: RingSeq,
+        policy: &mut P,
+    ) -> Step<P::Verdict> {
+        let seq = self.replies().map(|(_, status)| status.committed).fold(committed, RingSeq::max).after(1);
+        if self.replies().any(|(_, status)| status.reserved < seq && !status.disk_sick) {
+            let raised = seq > self.seq;
+            self.seq = self.seq.max(seq);
+            return if raised { Step::Send } else { Step::Wait };
+        }
+        self.seq = seq;
+        let ballots = self.ballots();
+        let assessment = policy.assess(now, &ballots);
+        if assessment.provisional {
+            return Step::Wait;
+        } else if !assessment.refused.is_empty() || (self.proposal.passes && !assessment.passes) {
+            return Step::GiveUp;
+        }
+        (self.phase, self.outstanding) =
+            (Phase::Committing { leader: policy.choose_leader(&ballots) }, self.invitees.len());
+        self.invitees.iter_mut().for_each(|invitee| invitee.heard_at = now);
+        Step::Send
+    }
+
+    fn replies(&self) -> impl Iterator<Item = (&Member, &PeerStatus<C>)> {
+        let all = self.proposal.members.iter().zip(&self.invitees);
+        all.filter_map(|(member, invitee)| Some((member, &invitee.reply.as_ref()?.1)))
+    }
+
+    fn ballots(&self) -> Vec<Ballot<'_, C>> {
+        let ballots = self.replies().map(|(&Member { id, incarnation, witness }, status)| Ballot {
+            id,
+            incarnation,
+            witness,
+            durable: status.reserved >= self.seq,
+            card: &status.card,
+        });
+        ballots.collect()
+    }
+}

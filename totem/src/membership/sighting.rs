@@ -1,0 +1,48 @@
+//! What to tell the operator of another node.
+
+use super::peers::Peer;
+use crate::timing::Timing;
+use crate::transport::{Contact, Transport};
+use crate::{BootTime, LinkReport, NodeId, Sighting};
+
+/// `packet_size` is what group messages have found to pass, on the first link that works.
+pub fn links(contact: Option<&Contact>, packet_size: Option<usize>) -> Vec<LinkReport> {
+    let paths = contact.into_iter().flat_map(|contact| &contact.paths);
+    let mut links: Vec<_> = paths.zip(0..).map(|(path, link)| path.report(link)).collect();
+    if let Some((link, size)) = links.iter_mut().find(|link| link.up == Some(true)).zip(packet_size) {
+        link.packet_size = size;
+    }
+    links
+}
+
+pub fn sighting<C>(now: BootTime, t: Timing, transport: &Transport, id: NodeId, peer: Option<&Peer<C>>) -> Sighting {
+    let Some(contact) = transport.contacts.get(&id) else { return Sighting::NoAddress };
+    let recent = |at: BootTime| now < at + t.report();
+    let heard_at = contact.session.as_ref().and_then(|session| session.heard_at);
+    let last_sign = heard_at.max(peer.map(|peer| peer.health.trusted_at())).filter(|at| *at > BootTime(0));
+    if let Some((cause, _)) = contact.rejected.filter(|(_, at)| recent(*at)) {
+        return Sighting::Rejected(cause);
+    }
+    if contact.challenged_since().is_some_and(|(began, last)| recent(last) && now > began + t.report()) {
+        return Sighting::OneWay;
+    }
+    match (peer, last_sign) {
+        (Some(&Peer { stopped_at: Some(at), .. }), _) => Sighting::Stopped { at },
+        (Some(Peer { health, status, .. }), _) if health.answered_within(now, t.timeout) => {
+            match (status, health.backs_off_until(now, t)) {
+                _ if health.stays_poor(now, t) => Sighting::Lossy,
+                (_, Some(until)) => Sighting::BackingOff { until },
+                (Some(it), _) => {
+                    Sighting::Reached { representative: it.ring.representative, quorate: it.in_quorate_ring }
+                }
+                (None, None) => Sighting::Lossy,
+            }
+        }
+        _ if heard_at.is_some_and(|at| now < at + t.one_way()) => Sighting::OneWay,
+        (_, Some(since)) => Sighting::Silent { since },
+        _ if transport.multicast.is_none() && contact.paths.iter().all(|path| path.address().is_none()) => {
+            Sighting::NoAddress
+        }
+        _ => Sighting::NeverHeard,
+    }
+}
