@@ -226,6 +226,8 @@ impl Policy for Electorate {
         }
     }
 
+    fn hear(&mut self, _: BootTime, _: NodeId, _: &Card) {}
+
     fn weight(card: &Card) -> u32 {
         card.votes
     }

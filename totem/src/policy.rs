@@ -41,6 +41,8 @@ pub trait Policy: Debug {
     type Message: Wire;
 
     fn card(&self, now: BootTime) -> Self::Card;
+    /// Called with every card that arrives from another node, in whatever order they do.
+    fn hear(&mut self, now: BootTime, from: NodeId, card: &Self::Card);
     fn weight(card: &Self::Card) -> u32;
     fn assess(&mut self, now: BootTime, ballots: &[Ballot<'_, Self::Card>]) -> Assessment;
     fn choose_leader(&mut self, ballots: &[Ballot<'_, Self::Card>]) -> Option<NodeId>;

@@ -365,7 +365,14 @@ impl<P: Policy> Totem<P> {
     }
 
     pub fn cuts(&self) -> &[Cut] {
-        self.tokens.cuts()
+        self.tokens.last().map_or(&[], |token| &token.cuts)
+    }
+
+    /// The members whose disks are sick. Tokens tell every member of the others'.
+    pub fn sick_disks(&self) -> Vec<NodeId> {
+        let told = |at| self.tokens.last().is_some_and(|token| token.sick_disks.contains(at));
+        let sick = |&at: &usize| if at == self.view.position { self.acceptor.sequences().disk_sick } else { told(at) };
+        (0..self.view.size()).filter(sick).map(|at| self.view.id_at(at)).collect()
     }
 
     /// Members that the multicast group does not reach. Only a token sender knows.
@@ -397,7 +404,9 @@ impl<P: Policy> Totem<P> {
         match codec::decode(payload) {
             Ok(message) => self.handle_message(now, origin, message, policy),
             Err(Unreadable::Newer) => {}
-            Err(Unreadable::Malformed) => self.network.transport.reject(now, Rejection::Rubbish, from, Some(origin.node)),
+            Err(Unreadable::Malformed) => {
+                self.network.transport.reject(now, Rejection::Rubbish, from, Some(origin.node))
+            }
         }
     }
 
@@ -405,6 +414,9 @@ impl<P: Policy> Totem<P> {
         let from = origin.node;
         if self.peers.is(from, |peer| peer.stopped_at.is_some()) {
             return;
+        }
+        if let Some(status) = message.status().filter(|_| from != self.view.me.id) {
+            policy.hear(now, from, &status.card);
         }
         match message {
             Message::Token(token) => self.handle_token(now, origin, token, policy),
@@ -635,7 +647,14 @@ impl<P: Policy> Totem<P> {
         let Some(sender) = self.tokens.sender_mut() else { return };
         if new_round {
             let (score, attempt) = (self.candidacy.score(), self.attempt.as_ref().map(Attempt::number));
-            sender.begin_round(now, view, peers, promises, Notice { terms, score, attempt }, &mut network.serial);
+            sender.begin_round(
+                now,
+                view,
+                peers,
+                promises,
+                Notice { terms, score, attempt, disk_sick: self.acceptor.sequences().disk_sick },
+                &mut network.serial,
+            );
             network.transport.free_idle_chunks(now);
         }
         sender.send(now, view, peers, promises, network, |card| Some(policy.abridge(verdict.as_ref()?, card)));

@@ -86,6 +86,8 @@ pub struct Token {
     pub first_live_attempt: u64,
     #[n(9)]
     pub cuts: Vec<Cut>,
+    #[cbor(n(10), skip_if = "codec::is_default")]
+    pub sick_disks: Bitmap,
 }
 
 #[derive(Clone, Debug, Encode, Decode)]
@@ -248,4 +250,14 @@ pub enum Message<P: Policy> {
     Goodbye,
     #[n(10)]
     Upper(#[cbor(n(0), with = "codec::strict")] P::Message),
+}
+
+impl<P: Policy> Message<P> {
+    pub fn status(&self) -> Option<&PeerStatus<P::Card>> {
+        match self {
+            Self::Return(Return { status, .. }) | Self::Reply { status, .. } => Some(status),
+            Self::Ping(Ping { status, .. }) | Self::Pong(Pong { status, .. }) => Some(status),
+            _ => None,
+        }
+    }
 }

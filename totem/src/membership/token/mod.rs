@@ -15,7 +15,7 @@ use super::wire::{Score, Token};
 use crate::bitmap::Bitmap;
 use crate::promise::Promises;
 use crate::timing::Timing;
-use crate::{BootTime, Cut, Member, NodeId, Ring, Terms};
+use crate::{BootTime, Member, NodeId, Ring, Terms};
 
 enum Role {
     /// It starts to send tokens itself at that time, unless one comes first.
@@ -40,7 +40,7 @@ pub struct Tokens {
     place_in_line: usize,
     /// By the last token of a sender that comes before this node.
     most_are_listed: bool,
-    cuts: Vec<Cut>,
+    followed: Option<Token>,
 }
 
 /// Who sends before whom. After the representative the order is a shuffle, so that the failure of a whole rack or
@@ -72,7 +72,7 @@ impl Tokens {
         let (t, place_in_line) = (view.timing, place_in_line(view, promises));
         let takeover_at = if view.represents() { now } else { now + t.two_rounds() + t.takeover_delay(place_in_line) };
         let (role, histories) = (Role::Following { takeover_at }, BTreeMap::new());
-        Self { role, histories, place_in_line, most_are_listed: false, cuts: Vec::new() }
+        Self { role, histories, place_in_line, most_are_listed: false, followed: None }
     }
 
     pub fn deadline(&self) -> BootTime {
@@ -107,8 +107,9 @@ impl Tokens {
         self.most_are_listed
     }
 
-    pub fn cuts(&self) -> &[Cut] {
-        self.sender().map_or(&self.cuts, Sender::cuts)
+    /// The last token that this node sent or followed in this ring.
+    pub fn last(&self) -> Option<&Token> {
+        self.sender().map_or(self.followed.as_ref(), Sender::token)
     }
 
     /// The last token of each full node that sends tokens and hears this one.
@@ -167,7 +168,7 @@ impl Tokens {
         if heard || (view.is_large() && token.heard.len() * 4 > view.size()) {
             let t = Timing::new(token.terms.timeout());
             self.role = Role::Following { takeover_at: now + t.two_rounds() + t.takeover_delay(self.place_in_line) };
-            self.cuts = token.cuts;
+            self.followed = Some(token);
             return Receipt::Followed(t);
         }
         if let (true, Role::Following { takeover_at }) = (unknown, &mut self.role) {

@@ -20,6 +20,7 @@ pub struct Notice {
     pub terms: Terms,
     pub score: Score,
     pub attempt: Option<u64>,
+    pub disk_sick: bool,
 }
 
 struct Round {
@@ -78,8 +79,8 @@ impl Sender {
         self.offers.iter().any(Option::is_some)
     }
 
-    pub fn cuts(&self) -> &[Cut] {
-        self.round.as_ref().map_or(&[], |round| &round.token.cuts)
+    pub fn token(&self) -> Option<&Token> {
+        self.round.as_ref().map(|round| &round.token)
     }
 
     /// The shortest promise of the round that ends, if there was one. `offer` is this node's own for the next.
@@ -117,6 +118,9 @@ impl Sender {
             peers.of(&view.ring.members[at]).is_some_and(|it| it.health.answered_within(now, t.two_rounds()))
         };
         let heard = everyone.clone().filter(|&at| at == view.position || hears(at)).collect();
+        let sick = |at: &usize| {
+            peers.status(view.id_at(*at)).map_or(*at == view.position && notice.disk_sick, |it| it.disk_sick)
+        };
         // A new sender skips a number, so that nobody takes its token for the successor of an old one.
         let round = previous.map_or(*serial + 2, |previous| previous.token.round + 1);
         *serial = round.max(*serial);
@@ -126,6 +130,7 @@ impl Sender {
             listed,
             terms: notice.terms,
             cuts: reported_cuts(view, peers, &heard),
+            sick_disks: everyone.clone().filter(sick).collect(),
             heard,
             heard_on_link: None,
             multicast: false,
