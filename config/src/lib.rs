@@ -4,6 +4,7 @@
 //! checks, with errors that point into the user's own file. All of this blocks: on the disk, NSS or DNS.
 
 mod access;
+mod amend;
 mod check;
 pub mod diagnostic;
 mod document;
@@ -26,6 +27,7 @@ use quorum::{Config, Settings};
 use totem::{Key, NodeId};
 
 pub use access::{Access, Allowed, AllowedIds};
+pub use amend::{Amended, Roster, amend_file};
 pub use diagnostic::{Diagnostic, Error};
 pub use document::{DEFAULT_PORT, Document, Local, LocalAddress, QuorumTable, Transport, id_from_address};
 pub use import::Import;

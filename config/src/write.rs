@@ -44,6 +44,10 @@ fn node_lines(id: Option<NodeId>, spec: &NodeSpec, addresses: &[impl Display]) -
     ]
 }
 
+pub fn node(header: &str, id: NodeId, spec: &NodeSpec) -> String {
+    table(header, node_lines(Some(id), spec, &spec.addresses)).unwrap_or_default()
+}
+
 impl Document {
     /// Text that reads back as this document.
     pub fn to_toml(&self) -> String {
@@ -72,8 +76,8 @@ impl Document {
             table("[access]", access),
             table("[metrics]", [("listen", self.metrics.map(quoted))]),
         ];
-        for (&id, node) in &self.nodes {
-            tables.push(table("[[node]]", node_lines(Some(id), node, &node.addresses)));
+        for (&id, spec) in &self.nodes {
+            tables.push(Some(node("[[node]]", id, spec)));
         }
         if let Some(local) = &self.local {
             let high_bit = ("clear_node_high_bit", unless(local.clear_node_high_bit, false));

@@ -1,12 +1,13 @@
-//! `quorumctl add`: list a new node, and print the file for its host.
+//! `quorumctl add`: list a new node, print the file for its host, and bring this host's own file up to date.
 
 use std::process::ExitCode;
 
 use quorum::Address;
-use quorumd_config::{self as config, DEFAULT_PATH};
-use quorumd_ipc::{NodeSpec, Report};
+use quorumd_config::{self as config, Amended, DEFAULT_PATH, Roster};
+use quorumd_ipc::{Client, NodeSpec, Report};
+use totem::NodeId;
 
-use super::text::printable;
+use super::text::{nodes, printable};
 use super::{Context, Outcome, change};
 
 #[derive(clap::Args)]
@@ -38,12 +39,52 @@ pub fn run(Args { addresses, id, name, votes, witness, priority }: Args, context
     context.show(&added, || added.config.clone())?;
     if !context.json {
         context.note(&change::lines(&added.changes));
+    }
+    let file = report.cluster.config_file.display();
+    match update_own_file(&mut client) {
+        Ok(Amended { added, commented_out }) => {
+            for (verb, ids) in [("added", added), ("commented out the removed", commented_out)] {
+                let ids = Vec::from_iter(ids.into_iter().map(NodeId::get));
+                if !ids.is_empty() && !context.json {
+                    context.note(&printable(&format!("{file}: {verb} {}", nodes(&ids))));
+                }
+            }
+        }
+        Err(cause) => {
+            context
+                .note(&printable(&format!("warning: node {id} is in the cluster, but {file} is unchanged: {cause:#}")));
+            context
+                .note("help: list the node there yourself; a host that loses its state knows only what its file says");
+        }
+    }
+    if !context.json {
         let key = printable(&report.cluster.key_file.to_string_lossy());
         context
             .note(&format!("on the new host: save this file as {DEFAULT_PATH}, copy {key} there, and start quorumd"));
         context.note("a host that was in a cluster before needs `quorumctl reset` first");
     }
     Ok(ExitCode::SUCCESS)
+}
+
+/// A host that lost its state would otherwise take the nodes in its old file for the whole cluster.
+fn update_own_file(client: &mut Client) -> anyhow::Result<Amended> {
+    let report = client.report()?;
+    let mut roster = Roster { listed: Default::default(), removed: Default::default() };
+    for node in report.nodes {
+        let NodeSpec { id, name, addresses, votes, witness, priority } = node.spec;
+        let Some(id) = NodeId::new(id) else { continue };
+        if node.listed {
+            let addresses: Result<_, _> = addresses.iter().map(|text| config::parse_address(text)).collect();
+            let addresses = addresses.map_err(anyhow::Error::msg)?;
+            roster.listed.insert(id, quorum::NodeSpec { name, addresses, votes, witness, priority });
+        } else if node.absence.is_some_and(|absence| absence.cause == "removed") {
+            roster.removed.insert(id);
+        }
+    }
+    let amended = config::amend_file(&report.cluster.config_file, &roster)?;
+    // This makes the daemon read the file before any later command. It would notice soon anyway.
+    let _ = client.report();
+    Ok(amended)
 }
 
 /// The same command again means the same node, and prints its file again.

@@ -140,3 +140,21 @@ fn a_reload_as_a_signal_fails_on_a_bad_file_and_removes_no_member() {
     cluster.ctl_ok(1, "reload");
     assert_eq!(cluster.client(1).status().unwrap().expected_votes, 2);
 }
+
+#[test]
+fn add_brings_this_hosts_file_up_to_date_or_says_why_not() {
+    let cluster = Cluster::running(3);
+    let file = |id| fs::read_to_string(cluster.path(id, "config")).unwrap();
+    cluster.edit(1, "[quorum]", "[quorum] # ours");
+    cluster.ctl_ok(1, "remove n3");
+    let output = cluster.ctl(1, &format!("add {} --name n3", cluster.address(3).ip()));
+    assert!(said(&output).contains("added node 4") && said(&output).contains("removed node 3"), "{}", said(&output));
+    assert!(["# ours", "# id = 3", "\nid = 4"].iter().all(|text| file(1).contains(text)), "{}", file(1));
+    assert_eq!(cluster.ctl_ok(1, "reload --dry-run").trim(), "nothing to change");
+
+    cluster.edit(2, "[quorum]", "[quorum]\nvots = 2");
+    let before = file(2);
+    let output = cluster.ctl(2, &format!("add {} --votes 0", cluster.address(5).ip()));
+    assert!(output.status.success() && said(&output).contains("is unchanged"), "{}", said(&output));
+    assert_eq!(file(2), before);
+}
