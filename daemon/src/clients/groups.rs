@@ -5,6 +5,7 @@ mod intake;
 mod outflow;
 mod queue;
 mod reader;
+mod state;
 
 use std::collections::{BTreeSet, HashMap, VecDeque};
 use std::io;
@@ -21,29 +22,19 @@ use totem::{Action, BootTime, ClientId, Order, Reason, Ring};
 use intake::Wait;
 use queue::Queue;
 use reader::Reader;
+use state::{MemberKey, State};
 
 const MAX_CLIENTS: usize = 8192;
 const INPUT: EpollFlags = EpollFlags::EPOLLIN.union(EpollFlags::EPOLLRDHUP).union(EpollFlags::EPOLLET);
 
 /// Names a connection, which may be one member after another.
 type Token = u64;
-/// A group's name and a pid.
-type MemberKey = (Bytes, u32);
-
-struct Welcome {
-    announce_ring: bool,
-}
 
 struct Client {
     stream: UnixStream,
     reader: Reader,
     queue: Queue,
-    /// Whose deliveries it gets: from its join until its leave has been delivered.
-    id: Option<ClientId>,
-    /// From its join until it asks to leave.
-    member_key: Option<MemberKey>,
-    /// Until its own join has been delivered.
-    welcome: Option<Welcome>,
+    state: State,
     /// Whether it is in `Groups::reading`, and whether in `Groups::writing`.
     reading: bool,
     writing: bool,
@@ -51,8 +42,6 @@ struct Client {
     blocked: bool,
     /// It has shut its end, so that no further edge will come.
     hung_up: bool,
-    /// It has been told why it is disconnected, and goes once it has read that.
-    closing: bool,
 }
 
 pub struct Groups {
@@ -99,14 +88,11 @@ impl Groups {
             stream,
             reader: Reader::default(),
             queue: Queue::default(),
-            id: None,
-            member_key: None,
-            welcome: None,
+            state: State::Idle,
             reading: false,
             writing: false,
             blocked: false,
             hung_up: false,
-            closing: false,
         };
         self.clients.insert(token, client);
     }
@@ -121,7 +107,8 @@ impl Groups {
         let Some(client) = self.clients.get_mut(&token) else { return };
         let gone = flags.intersects(EpollFlags::EPOLLHUP | EpollFlags::EPOLLERR);
         client.hung_up |= gone || flags.contains(EpollFlags::EPOLLRDHUP);
-        if flags != EpollFlags::EPOLLOUT && !client.closing && !std::mem::replace(&mut client.reading, true) {
+        if flags != EpollFlags::EPOLLOUT && !client.state.is_closing() && !std::mem::replace(&mut client.reading, true)
+        {
             self.reading.push_back((token, Wait::Nothing));
         }
         if client.blocked && (gone || flags.contains(EpollFlags::EPOLLOUT)) {
@@ -143,36 +130,36 @@ impl Groups {
     }
 
     /// Ends its membership, if it has one.
-    fn unseat(&mut self, token: Token, reason: Reason, order: &mut Order) {
+    fn leave(&mut self, token: Token, reason: Reason, order: &mut Order) {
         let Some(client) = self.clients.get_mut(&token) else { return };
-        if let (Some(id), Some(member_key)) = (client.id, client.member_key.take()) {
+        if let Some((id, key)) = client.state.leave() {
             order.submit(id, Action::Leave(reason));
-            self.by_key.remove(&member_key);
+            self.by_key.remove(&key);
         }
     }
 
     /// Stops its deliveries.
     fn detach(&mut self, token: Token) {
-        if let Some(id) = self.clients.get_mut(&token).and_then(|client| client.id.take()) {
+        if let Some(id) = self.clients.get_mut(&token).and_then(|client| std::mem::take(&mut client.state).receiver()) {
             self.members.remove(&id);
         }
     }
 
     /// Disconnects it. The reason follows the frame that it is in the middle of.
     fn expel(&mut self, token: Token, why: Refusal, order: &mut Order) {
-        self.unseat(token, Reason::ProcessDown, order);
+        self.leave(token, Reason::ProcessDown, order);
         self.detach(token);
         self.full.remove(&token);
         let Some(client) = self.clients.get_mut(&token) else { return };
         // Its sends now fail, and that makes it look for the reason. If this fails, it has gone already.
         let _ = client.stream.shutdown(std::net::Shutdown::Read);
         client.queue.keep_first();
-        (client.closing, client.reader) = (true, Reader::default());
+        (client.state, client.reader) = (State::Closing, Reader::default());
         self.tell(token, &Notice::Closed(why));
     }
 
     fn remove(&mut self, token: Token, order: &mut Order) {
-        self.unseat(token, Reason::ProcessDown, order);
+        self.leave(token, Reason::ProcessDown, order);
         self.detach(token);
         self.full.remove(&token);
         if let Some(client) = self.clients.remove(&token) {

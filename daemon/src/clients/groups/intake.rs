@@ -10,7 +10,8 @@ use quorumd_ipc::{Refusal, RefusalKind};
 use totem::{Action, ClientId, Order, Reason};
 
 use super::reader::{Filled, Front};
-use super::{Groups, MemberKey, Token, Welcome};
+use super::state::{MemberKey, State, Welcome};
+use super::{Groups, Token};
 
 const TURNS_PER_PASS: usize = 64;
 
@@ -41,7 +42,7 @@ impl Groups {
         while served.len() < TURNS_PER_PASS
             && let Some((token, wait)) = self.reading.get(position)
         {
-            let live = self.clients.get(token).is_some_and(|client| !client.closing);
+            let live = self.clients.get(token).is_some_and(|client| !client.state.is_closing());
             if live && !self.is_over(wait, order) {
                 position += 1;
                 continue;
@@ -71,7 +72,7 @@ impl Groups {
                     Some(Filled::All | Filled::Some) => return Ok(Some(Wait::Nothing)),
                 },
                 Front::Messages(len) => {
-                    let id = client.id.filter(|_| client.member_key.is_some());
+                    let id = client.state.sender();
                     let id = id.ok_or_else(|| RefusalKind::Invalid.because("join a group before sending to it"))?;
                     if !order.may_send(id) {
                         return Ok(Some(Wait::Send(id)));
@@ -80,7 +81,7 @@ impl Groups {
                 }
                 Front::Ask(Ask::Leave, len) => {
                     client.reader.take(len);
-                    self.unseat(token, Reason::Leave, order);
+                    self.leave(token, Reason::Leave, order);
                 }
                 Front::Ask(Ask::Join(_), _) if client.blocked => return Ok(Some(Wait::Reading(token))),
                 Front::Ask(Ask::Join(_), _) if !order.has_room() => return Ok(Some(Wait::Room)),
@@ -113,7 +114,7 @@ impl Groups {
             let why = format!("process {} on this node is in that group already; join under another pid", join.pid);
             return Err(RefusalKind::Conflict.because(why));
         }
-        if self.clients.get(&token).is_some_and(|client| client.member_key.is_some()) {
+        if self.clients.get(&token).is_some_and(|client| client.state.sender().is_some()) {
             return Err(RefusalKind::Conflict.because("this connection is in a group already; open another"));
         }
         self.detach(token);
@@ -124,8 +125,7 @@ impl Groups {
         self.members.insert(id, token);
         self.by_key.insert(key.clone(), token);
         self.clients.entry(token).and_modify(|client| {
-            (client.id, client.member_key) = (Some(id), Some(key));
-            client.welcome = Some(Welcome { announce_ring: join.announce_ring });
+            client.state = State::Member { id, key, welcome: Some(Welcome { announce_ring: join.announce_ring }) };
         });
         Ok(Process { node: order.node().get(), pid: join.pid })
     }

@@ -8,10 +8,11 @@ use nix::sys::epoll::{EpollEvent, EpollFlags};
 use quorumd_ipc::RefusalKind;
 use quorumd_ipc::group::Reason as Why;
 use quorumd_ipc::group::frame::{self, Notice};
-use totem::{Action, BootTime, ClientId, Delivery, GroupEvent, Order, Reason};
+use totem::{Action, BootTime, Delivery, GroupEvent, Order, Reason};
 
 use super::queue::Queue;
-use super::{Groups, INPUT, Token, Welcome, process, processes, ring_notice};
+use super::state::{State, Welcome};
+use super::{Groups, INPUT, Token, process, processes, ring_notice};
 
 /// A member that is this far behind holds its group back, until it has caught up by `RESUME_AFTER`.
 const HOLD_AT: usize = 8 << 20;
@@ -72,7 +73,8 @@ impl Groups {
     /// A member's first delivery is its own join, and it needs to be told of all the others.
     fn welcome(&mut self, token: Token, event: &GroupEvent) -> bool {
         let GroupEvent::Change { members, ring, .. } = event else { return false };
-        let Some(Welcome { announce_ring }) = self.clients.get_mut(&token).and_then(|client| client.welcome.take())
+        let Some(Welcome { announce_ring }) =
+            self.clients.get_mut(&token).and_then(|client| client.state.take_welcome())
         else {
             return false;
         };
@@ -111,14 +113,13 @@ impl Groups {
             let flags = if blocked { INPUT | EpollFlags::EPOLLOUT } else { INPUT };
             let _ = self.epoll.modify(&client.stream, &mut EpollEvent::new(flags, token));
         }
-        let (size, joined): (_, Option<ClientId>) =
-            (client.queue.size(), client.id.filter(|_| client.member_key.is_some()));
-        if client.closing && client.queue.is_empty() {
+        let (size, joined) = (client.queue.size(), client.state.sender());
+        if client.state.is_closing() && client.queue.is_empty() {
             self.remove(token, order);
         } else if size > MAX_BEHIND {
             self.expel_slow(token, &format!("it fell {} MiB behind its group", size >> 20), order);
         } else {
-            let (closing, more) = (client.closing, !blocked && !client.queue.is_empty());
+            let (closing, more) = (client.state.is_closing(), !blocked && !client.queue.is_empty());
             let changed = match size {
                 HOLD_AT.. => !closing && self.full.insert(token),
                 _ => size < HOLD_AT - RESUME_AFTER && self.full.remove(&token),
@@ -146,7 +147,7 @@ impl Groups {
     }
 
     fn expel_slow(&mut self, token: Token, cause: &str, order: &mut Order) {
-        if let Some((group, pid)) = self.clients.get(&token).and_then(|client| client.member_key.as_ref()) {
+        if let Some(State::Member { key: (group, pid), .. }) = self.clients.get(&token).map(|client| &client.state) {
             tracing::warn!("disconnecting process {pid} from group \"{}\": {cause}", group.escape_ascii());
         }
         let why = format!("this member was disconnected, as {cause}; it must keep receiving, its own messages too");
