@@ -109,6 +109,7 @@ impl ConfigFile {
             cluster_name: document.cluster_name.clone(),
             key,
             join_only: document.join_only,
+            feature_level: quorum::FEATURE_LEVEL,
             port: document.port(),
             multicast: document.group().map(|group| SocketAddr::new(group, document.port())),
             settings: self.settings(identity),

@@ -224,7 +224,7 @@ impl Driver {
                     changes.push(Change::Settings(lines));
                 }
                 Event::Exit(exit) => work.exit = Some(exit),
-                Event::Stalled(_) | Event::Rejected { .. } | Event::Notice { .. } => {}
+                Event::Stalled(_) | Event::Rejected { .. } | Event::Notice { .. } | Event::Diverged { .. } => {}
             }
         }
         let now = clock::now();

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use minicbor::{Decode, Encode};
 use totem::NodeId;
 
+use crate::disk::DiskId;
 use crate::roll::Roll;
 use crate::rules::{Rules, RulesData};
 
@@ -23,17 +24,14 @@ pub enum Amendment {
     Changed {
         #[n(0)]
         base: u64,
-        /// Its rolls list only the voters that the base's roll lacks, or has otherwise.
+        /// Its rolls list only the voters and disks that the base's roll lacks, or has otherwise. `DiskId::NONE`
+        /// undoes a binding.
         #[n(1)]
         differences: Box<RulesData>,
         /// For each of its rolls, the voters of the base's roll that it lacks.
         #[n(2)]
         dropped: Vec<Vec<NodeId>>,
     },
-}
-
-fn rolls_mut(rules: &mut RulesData) -> impl Iterator<Item = &mut Roll> {
-    [&mut rules.roll].into_iter().chain(&mut rules.next)
 }
 
 impl Amendment {
@@ -45,8 +43,11 @@ impl Amendment {
         let known = &base.roll.voters;
         let dropped = |roll: &Roll| known.keys().copied().filter(|id| !roll.voters.contains_key(id)).collect();
         let mut differences = Box::new(RulesData::clone(rules));
-        for roll in rolls_mut(&mut differences) {
+        for roll in differences.rolls_mut() {
             roll.voters.retain(|id, voter| known.get(id) != Some(voter));
+            let undone: Vec<_> = base.roll.disks.keys().filter(|id| !roll.disks.contains_key(id)).collect();
+            roll.disks.retain(|id, disk| !base.roll.binds(*id, *disk));
+            roll.disks.extend(undone.into_iter().map(|id| (*id, DiskId::NONE)));
         }
         Self::Changed { base: base.fingerprint, differences, dropped: rules.rolls().map(dropped).collect() }
     }
@@ -58,11 +59,14 @@ impl Amendment {
             Self::Whole(rules) => Some(rules),
             Self::Unchanged { base } => find(base).cloned(),
             Self::Changed { base, mut differences, dropped } => {
-                let known = &find(base)?.roll.voters;
-                for (roll, dropped) in rolls_mut(&mut differences).zip(dropped) {
-                    let changed = std::mem::replace(&mut roll.voters, known.clone());
+                let known = &find(base)?.roll;
+                for (roll, dropped) in differences.rolls_mut().zip(dropped) {
+                    let changed = std::mem::replace(&mut roll.voters, known.voters.clone());
                     dropped.iter().for_each(|id| drop(roll.voters.remove(id)));
                     roll.voters.extend(changed);
+                    let changed = std::mem::replace(&mut roll.disks, known.disks.clone());
+                    roll.disks.extend(changed);
+                    roll.disks.retain(|_, disk| *disk != DiskId::NONE);
                 }
                 Some(Arc::<RulesData>::from(differences).into())
             }
@@ -80,8 +84,10 @@ mod tests {
         let voter = |(id, votes)| {
             (NodeId::new(id).unwrap(), Voter { spec: NodeSpec { votes, ..NodeSpec::default() }, suspended: false })
         };
-        let voters = votes.into_iter().map(voter).collect();
-        Roll { options: Options::default(), listed: true, voters, empty_seats: 0, tie_breaker: None }
+        let voters: std::collections::BTreeMap<_, _> = votes.into_iter().map(voter).collect();
+        let disk = |votes: u32| DiskId::draw(&mut fastrand::Rng::with_seed(votes.into()));
+        let disks = voters.iter().filter(|(_, it)| it.votes() > 0).map(|(id, it)| (*id, disk(it.votes()))).collect();
+        Roll { options: Options::default(), listed: true, voters, empty_seats: 0, tie_breaker: None, disks }
     }
 
     #[test]

@@ -5,8 +5,22 @@ use totem::{NodeId, codec};
 
 use crate::Obstacle;
 use crate::amendment::Amendment;
-use crate::record::Stamp;
-use crate::tally::Bar;
+use crate::disk::DiskId;
+use crate::stamp::Stamp;
+use crate::threshold::Bar;
+
+/// A file with more gaps among its ids is told by its first ids, and by the sum of its votes.
+const MAX_RUNS: usize = 16;
+
+pub type Ballot<'a> = totem::Ballot<'a, Card>;
+
+pub fn claimed_votes(ballots: &[&Ballot<'_>]) -> u32 {
+    ballots.iter().fold(0, |sum, ballot| sum.saturating_add(ballot.card.votes))
+}
+
+pub fn is_present(ballots: &[&Ballot<'_>], id: NodeId) -> bool {
+    ballots.binary_search_by_key(&id, |ballot| ballot.id).is_ok()
+}
 
 #[derive(Clone, Debug, PartialEq, Eq, Encode, Decode)]
 pub struct Card {
@@ -42,9 +56,52 @@ pub struct Card {
     /// A leader that is to step down.
     #[n(11)]
     pub deposes: Option<NodeId>,
-    /// Nodes that came back with less than they had reported as on disk, and what that was.
     #[n(12)]
-    pub rolled_back: Vec<(NodeId, Stamp)>,
+    pub disk: DiskId,
+    /// The highest of its record's high-water marks.
+    #[n(13)]
+    pub high_water: Stamp,
+    /// It has not yet listened for long enough to know that no cluster calls it.
+    #[n(14)]
+    pub listening: bool,
+    /// The newest founded record that it has heard of from a node that its own record does not name, and from whom.
+    #[n(15)]
+    pub hears: Option<(Stamp, NodeId)>,
+    /// The nodes in its file that no founded record of its own knows.
+    #[n(16)]
+    pub unrecorded: Vec<IdRun>,
+    /// The feature level that it understands, and the one that its record needs.
+    #[n(17)]
+    pub feature_level: u32,
+    #[n(18)]
+    pub needed_level: u32,
+}
+
+/// Consecutive node ids.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Encode, Decode)]
+pub struct IdRun {
+    #[n(0)]
+    first: NodeId,
+    #[n(1)]
+    count: u16,
+}
+
+impl IdRun {
+    pub fn of(sorted: &[NodeId]) -> Vec<Self> {
+        let runs = sorted.chunk_by(|a, b| a.get() + 1 == b.get());
+        runs.take(MAX_RUNS).map(|run| Self { first: run[0], count: run.len() as u16 }).collect()
+    }
+
+    pub fn ids(self) -> impl Iterator<Item = NodeId> {
+        (0..self.count).filter_map(move |nth| self.first.get().checked_add(nth.into()).and_then(NodeId::new))
+    }
+
+    /// Ballots are sorted, so it is enough to find both ends in their places.
+    pub fn is_within(self, ballots: &[&Ballot<'_>]) -> bool {
+        let Ok(at) = ballots.binary_search_by_key(&self.first, |ballot| ballot.id) else { return false };
+        let span = self.count.saturating_sub(1);
+        ballots.get(at + usize::from(span)).is_some_and(|last| last.id.get() - self.first.get() == span.into())
+    }
 }
 
 /// What a host's own file demands of a founding.
@@ -54,9 +111,17 @@ pub struct FileTerms {
     pub join_only: bool,
     #[n(1)]
     pub bar: Bar,
-    /// Under `wait_for_all`, the votes of all.
+    /// The votes of all the nodes that it lists; without a list, the expected votes.
     #[n(2)]
-    pub all: Option<u32>,
+    pub all: u32,
+    #[n(3)]
+    pub waits_for_all: bool,
+    /// An operator has said that no cluster exists yet.
+    #[n(4)]
+    pub permit: bool,
+    /// The host was in a cluster once, so it founds only by a permit.
+    #[n(5)]
+    pub was_reset: bool,
 }
 
 #[derive(Clone, Debug, Encode, Decode)]
@@ -75,10 +140,13 @@ pub struct Verdict {
     /// The rules of a ring that passes. They are whole except in a packet.
     #[cbor(n(4), with = "codec::strict")]
     pub rules: Option<Amendment>,
-    /// In a ring that fails: the members without a usable record.
+    /// In a ring that fails: the members without a record.
     #[n(5)]
     pub stateless: Vec<NodeId>,
     /// The members' votes by their own account.
     #[n(6)]
     pub claimed_votes: u32,
+    /// The members on disks that the rules did not bind, sorted.
+    #[n(7)]
+    pub unbound: Vec<(NodeId, DiskId)>,
 }

@@ -17,6 +17,9 @@ pub const MAX_EXPECTED_VOTES: u32 = MAX_VOTES * totem::MAX_NODES as u32;
 /// The longest name of a cluster, node or host, in bytes.
 pub const MAX_NAME: usize = 255;
 
+/// Rises with each release that adds something to the record, or to packets, that every voter must understand.
+pub const FEATURE_LEVEL: u32 = 1;
+
 /// All that a node needs to start.
 #[derive(Clone, Debug)]
 pub struct Config {
@@ -31,6 +34,8 @@ pub struct Config {
     /// The group, under the multicast transport.
     pub multicast: Option<SocketAddr>,
     pub settings: Settings,
+    /// What this node understands: `FEATURE_LEVEL`, unless a test plays another release.
+    pub feature_level: u32,
 }
 
 /// The part of the file that seeds the record, and that a reload may change.

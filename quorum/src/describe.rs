@@ -65,13 +65,18 @@ fn differences(old: &Settings, new: &Settings) -> Vec<(String, String, String)> 
     all
 }
 
-pub fn changes(old: &Roll, new: &Roll) -> Vec<String> {
+/// What these settings would change.
+pub fn edit(old: &Roll, new: &Settings) -> Vec<String> {
     let line = |(key, old, new): (String, String, String)| match (old.as_str(), new.as_str()) {
         ("absent", "listed") => format!("{key} added"),
         ("listed", "absent") => format!("{key} removed"),
         _ => format!("{key}: {old} -> {new}"),
     };
-    let mut lines: Vec<String> = differences(&old.settings(), &new.settings()).into_iter().map(line).collect();
+    differences(&old.settings(), new).into_iter().map(line).collect()
+}
+
+pub fn changes(old: &Roll, new: &Roll) -> Vec<String> {
+    let mut lines = edit(old, &new.settings());
     for (id, voter) in &new.voters {
         match (old.voters.get(id).is_some_and(|old| old.suspended), voter.suspended) {
             (false, true) => lines.push(format!("node {id} has no vote until it is here")),
@@ -79,6 +84,8 @@ pub fn changes(old: &Roll, new: &Roll) -> Vec<String> {
             (false, false) | (true, true) => {}
         }
     }
+    let rebound = new.disks.iter().filter(|(id, disk)| old.disks.get(id).is_some_and(|old| old != *disk));
+    lines.extend(rebound.map(|(id, _)| format!("node {id} votes with a new or restored state folder")));
     if let Some(holder) = new.tie_breaker.filter(|_| old.tie_breaker != new.tie_breaker) {
         lines.push(format!("the tie-breaker is node {holder}"));
     }

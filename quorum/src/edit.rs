@@ -29,7 +29,7 @@ pub fn apply(roll: &Roll, edit: &Edit, present: &[NodeId]) -> Result<Roll, Refus
         Edit::Remove { id } => drop(settings.nodes.remove(id).ok_or_else(|| unknown(*id))?),
         Edit::Votes { id, votes } => settings.nodes.get_mut(id).ok_or_else(|| unknown(*id))?.votes = *votes,
         Edit::ExpectedVotes(_) => {}
-        Edit::Reload { base, file, by_signal } => {
+        Edit::Reload { base, file } => {
             settings = merge::apply(base, file, &settings).map_err(|keys| {
                 Conflict.because(format!(
                     "the cluster changed {} since this file was last applied here; make the file agree with \
@@ -37,13 +37,6 @@ pub fn apply(roll: &Roll, edit: &Edit, present: &[NodeId]) -> Result<Roll, Refus
                     list(keys)
                 ))
             })?;
-            let dropped = present.iter().find(|id| roll.voters.contains_key(id) && !settings.nodes.contains_key(id));
-            if let Some(id) = dropped.filter(|_| *by_signal) {
-                return Err(Invalid.because(format!(
-                    "the file leaves out node {id}, which is in the ring; a signal never removes such a node, but \
-                     `quorumctl reload` and `quorumctl remove {id}` do"
-                )));
-            }
         }
     }
     check(roll, &settings)?;
@@ -78,7 +71,7 @@ pub fn apply(roll: &Roll, edit: &Edit, present: &[NodeId]) -> Result<Roll, Refus
 
 fn with_settings(roll: &Roll, settings: &Settings, waits: impl Fn(NodeId) -> bool) -> Roll {
     let mut next = Roll { options: settings.options.clone(), listed: settings.listed, ..roll.clone() };
-    next.voters.retain(|id, _| settings.nodes.contains_key(id));
+    roll.voters.keys().filter(|id| !settings.nodes.contains_key(id)).for_each(|id| next.remove(*id));
     for (id, spec) in &settings.nodes {
         if let Some(voter) = next.voters.get_mut(id) {
             voter.spec = spec.clone();

@@ -1,19 +1,23 @@
 //! Totem's `Policy`: this node's card, and its answers about possible rings.
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::VecDeque;
 use std::fmt;
+use std::sync::Arc;
 
-use totem::{Assessment, BootTime, Incarnation, NodeId, Policy};
+use totem::{Assessment, BootTime, Member, NodeId, Policy, Ring};
 
 use crate::amendment::Amendment;
-use crate::card::{Card, FileTerms, Verdict};
-use crate::judge::{self, Ballot};
+use crate::card::{self, Ballot, Card, FileTerms, IdRun, Verdict};
+use crate::disk::DiskId;
+use crate::high_water::HighWater;
+use crate::listening::Listening;
 use crate::message::Message;
-use crate::record::Stamp;
 use crate::replica::Replica;
 use crate::roll::Roll;
 use crate::rules::Rules;
-use crate::{Absence, Config, Settings};
+use crate::stamp::Stamp;
+use crate::stored::Local;
+use crate::{Absence, Config, Obstacle, Settings, founding, judge, timing};
 
 const FOREIGN_RULES_KEPT: usize = 4;
 
@@ -23,6 +27,11 @@ pub struct Electorate {
     seed: Rules,
     file: FileTerms,
     own_votes: u32,
+    /// The nodes in the file that no founded record here knows.
+    unrecorded: Vec<IdRun>,
+    disk: DiskId,
+    feature_level: u32,
+    pub listening: Listening,
     /// Until then this node may be bound by promises of an earlier run.
     pub forgetful_until: BootTime,
     pub unblocked: bool,
@@ -31,11 +40,12 @@ pub struct Electorate {
     pub deposes: Option<NodeId>,
     /// When local holders of leadership will have stopped, at the latest.
     pub leader_holders_stop_by: BootTime,
-    /// The newest record that each node reported as on its disk, and which run of it did.
-    pub reported_on_disk: BTreeMap<NodeId, (Incarnation, Stamp)>,
-    rolled_back: Vec<(NodeId, Stamp)>,
+    /// The installed ring, if it passes.
+    pub passing_ring: Option<Arc<Ring>>,
     /// Peers' rules, fetched to judge by and never adopted (G5).
     foreign_rules: VecDeque<Rules>,
+    /// The marks that came with the last of them.
+    foreign_high_water: HighWater,
     /// Rules that a judgement is waiting for, and who holds them.
     pub wanted_rules: Option<(NodeId, u64)>,
     /// Removed nodes that came asking.
@@ -64,9 +74,9 @@ impl Bench<'_, '_> {
     }
 }
 
-fn file_terms(roll: &Roll, join_only: bool) -> FileTerms {
+fn file_terms(roll: &Roll, join_only: bool, permit: bool, was_reset: bool) -> FileTerms {
     let all = if roll.listed { roll.named_votes() } else { roll.expected_votes() };
-    FileTerms { join_only, bar: roll.bar(), all: roll.waits_for_all().then_some(all) }
+    FileTerms { join_only, bar: roll.bar(), all, waits_for_all: roll.waits_for_all(), permit, was_reset }
 }
 
 /// Whether a card's record is an ancestor of these rules, or at least was not forced apart from them.
@@ -75,12 +85,23 @@ fn is_of_lineage(rules: &Rules, card: &Card) -> bool {
 }
 
 impl Electorate {
-    pub fn new(config: &Config, join_only: bool, replica: Replica, forgetful_until: BootTime, seed: u64) -> Self {
+    pub fn new(
+        now: BootTime,
+        config: &Config,
+        local: &Local,
+        replica: Replica,
+        forgetful_until: BootTime,
+        seed: u64,
+    ) -> Self {
         let roll = Roll::seed(&config.settings);
         Self {
             me: config.id,
             replica,
-            file: file_terms(&roll, join_only),
+            file: file_terms(&roll, config.join_only, local.permit, local.was_reset),
+            unrecorded: Vec::new(),
+            disk: local.disk,
+            feature_level: config.feature_level,
+            listening: Listening::new(now, timing::listening(roll.options.token_timeout)),
             own_votes: roll.votes_of(config.id),
             seed: Rules::seed(roll),
             forgetful_until,
@@ -89,8 +110,8 @@ impl Electorate {
             leader: None,
             deposes: None,
             leader_holders_stop_by: BootTime(0),
-            reported_on_disk: BTreeMap::new(),
-            rolled_back: Vec::new(),
+            passing_ring: None,
+            foreign_high_water: HighWater::default(),
             foreign_rules: VecDeque::new(),
             wanted_rules: None,
             removed_callers: Vec::new(),
@@ -100,8 +121,37 @@ impl Electorate {
 
     pub fn set_file(&mut self, settings: &Settings) {
         let roll = Roll::seed(settings);
-        (self.file, self.own_votes) = (file_terms(&roll, self.file.join_only), roll.votes_of(self.me));
+        let FileTerms { join_only, permit, was_reset, .. } = self.file;
+        (self.file, self.own_votes) = (file_terms(&roll, join_only, permit, was_reset), roll.votes_of(self.me));
         self.seed = Rules::seed(roll);
+    }
+
+    /// To be called when the file or the record's rules have changed.
+    pub fn compare_file_with_record(&mut self) {
+        let rules = self.rules();
+        let known = |id: &NodeId| rules.founded && (rules.counts_on(*id) || rules.removed.contains(id));
+        let unknown: Vec<NodeId> = self.seed.roll.voters.keys().copied().filter(|id| !known(id)).collect();
+        self.unrecorded = IdRun::of(&unknown);
+    }
+
+    pub fn grant_permit(&mut self) {
+        self.file.permit = true;
+    }
+
+    pub fn disk(&self) -> DiskId {
+        self.disk
+    }
+
+    /// A founded record that this node must not go against: any while it is blank, otherwise a newer one.
+    pub fn heard(&self) -> Option<(Stamp, NodeId)> {
+        self.listening.newest_heard().filter(|(stamp, _)| !self.rules().founded || *stamp > self.replica.stamp())
+    }
+
+    /// What keeps a ring of this node alone from passing. None is installed until it would pass.
+    pub fn obstacle_alone(&self, now: BootTime, me: Member) -> Option<Obstacle> {
+        let card = self.card(now);
+        let ballot = Ballot { id: me.id, incarnation: me.incarnation, witness: me.witness, durable: true, card: &card };
+        judge::obstacle(self.rules(), &[&ballot], &[])
     }
 
     /// The record's rules, or before there is one the file's.
@@ -113,7 +163,8 @@ impl Electorate {
         self.file.join_only
     }
 
-    pub fn learn_rules(&mut self, rules: Rules) {
+    pub fn learn_rules(&mut self, rules: Rules, high_water: HighWater) {
+        self.foreign_high_water = high_water;
         self.foreign_rules.retain(|known| known.fingerprint != rules.fingerprint);
         self.foreign_rules.push_front(rules);
         self.foreign_rules.truncate(FOREIGN_RULES_KEPT);
@@ -134,6 +185,8 @@ impl Electorate {
         let own = self.card(BootTime::NEVER);
         if rules.founded && card.founded && card.cluster != rules.cluster {
             Some(Absence::FoundedApart)
+        } else if card.needed_level > self.feature_level || card.feature_level < rules.feature_level {
+            Some(Absence::OtherFeatureLevel)
         } else if newer.map_or(card.stamp.epoch <= own.stamp.epoch && !is_of_lineage(rules, card), |newer| {
             !is_of_lineage(newer, &own)
         }) {
@@ -152,14 +205,25 @@ impl Electorate {
         self.foreign_rules.front().filter(binding).is_some_and(|rules| !rules.admits(self.me, self.own_votes))
     }
 
-    fn note_rollbacks(&mut self, ballots: &[Ballot<'_>]) {
-        for ballot in ballots.iter().filter(|ballot| ballot.card.founded) {
-            let Some(&(reporter, had)) = self.reported_on_disk.get(&ballot.id) else { continue };
-            self.rolled_back.retain(|(id, _)| *id != ballot.id);
-            if reporter != ballot.incarnation && ballot.card.stamp < had {
-                self.rolled_back.push((ballot.id, had));
-            }
+    /// `None` until the newest record's high-water marks are here, if they matter. What a member of this node's ring
+    /// last said may be older than its mark, so it is held against it only if the cards are `fresh`.
+    fn obstacle(&mut self, bench: &Bench<'_, '_>, fresh: bool) -> Option<Option<Obstacle>> {
+        let (Bench { ballots, rules, source, .. }, highest) = (bench, bench.source.card.high_water);
+        let is_member = |ballot: &Ballot<'_>| {
+            let member = self.passing_ring.as_ref().and_then(|ring| ring.member(ballot.id));
+            ballot.id != self.me && member.is_some_and(|it| it.incarnation == ballot.incarnation)
+        };
+        let mut behind: Vec<&Ballot<'_>> =
+            ballots.iter().copied().filter(|it| it.card.stamp < highest && (fresh || !is_member(it))).collect();
+        let own = self.replica.record().map(|record| &record.high_water);
+        let marks = own.into_iter().chain([&self.foreign_high_water]).find(|marks| marks.highest() == highest);
+        behind.retain(|it| marks.is_none_or(|marks| it.card.stamp < marks.of(it.id)));
+        let obstacle = judge::obstacle(rules, ballots, &Vec::from_iter(behind.iter().map(|it| it.id)));
+        if marks.is_none() && obstacle.is_some() && obstacle != judge::obstacle(rules, ballots, &[]) {
+            self.wanted_rules = Some((source.id, source.card.rules));
+            return None;
         }
+        Some(obstacle)
     }
 
     fn bench<'a, 'b>(&mut self, all: &'a [Ballot<'b>]) -> Option<Bench<'a, 'b>> {
@@ -174,9 +238,9 @@ impl Electorate {
         loop {
             let source = ballots.iter().copied().max_by_key(age)?;
             let (mine, newest) = (own.card, source.card);
-            let apart = mine.founded
-                && (newest.cluster != mine.cluster
-                    || (newest.stamp.epoch == mine.stamp.epoch && newest.fork != mine.fork));
+            let forked = newest.stamp.epoch == mine.stamp.epoch && newest.fork != mine.fork;
+            let apart = (mine.founded && (newest.cluster != mine.cluster || forked))
+                || (newest.needed_level > mine.feature_level && source.id != own.id);
             let rules = self.rules_of(newest).cloned();
             if !apart && rules.is_none() && !std::mem::replace(&mut provisional, true) {
                 self.wanted_rules = Some((source.id, newest.rules));
@@ -185,18 +249,25 @@ impl Electorate {
                 ballots.retain(|ballot| ballot.id != source.id);
                 continue;
             };
-            if source.id != own.id && !rules.admits(own.id, mine.votes) {
+            // One node of a pair can commit nothing, so it could never give a newcomer its seat.
+            let seats_are_closed = rules.founded
+                && rules.roll.is_two_node()
+                && !rules.roll.voters.iter().all(|(id, voter)| voter.votes() == 0 || card::is_present(&ballots, *id));
+            let admits = |id, votes| rules.admits(id, votes) && (!seats_are_closed || rules.named().any(|it| it == id));
+            if source.id != own.id && !admits(own.id, mine.votes) {
                 ballots.retain(|ballot| ballot.id == own.id);
                 continue;
             }
             ballots.retain(|ballot| {
                 let card = ballot.card;
                 let kin = !card.founded || (card.cluster == rules.cluster && is_of_lineage(&rules, card));
-                ballot.id == own.id || ballot.id == source.id || (kin && rules.admits(ballot.id, card.votes))
+                ballot.id == own.id
+                    || ballot.id == source.id
+                    || (kin && card.feature_level >= rules.feature_level && admits(ballot.id, card.votes))
             });
             let unnamed = !rules.founded && ballots.iter().any(|ballot| !rules.counts_on(ballot.id));
             let rules =
-                if unnamed { rules.edited(|rules| judge::name_founders(&mut rules.roll, &ballots)) } else { rules };
+                if unnamed { rules.edited(|rules| founding::name_founders(&mut rules.roll, &ballots)) } else { rules };
             return Some(Bench { ballots, source, rules, provisional });
         }
     }
@@ -222,28 +293,39 @@ impl Policy for Electorate {
             stopping: self.stopping,
             leader: self.leader,
             deposes: self.deposes,
-            rolled_back: self.rolled_back.clone(),
+            disk: self.disk,
+            high_water: self.replica.record().map(|record| record.high_water.highest()).unwrap_or_default(),
+            listening: self.listening.is_unfinished(),
+            hears: self.heard(),
+            unrecorded: self.unrecorded.clone(),
+            feature_level: self.feature_level,
+            needed_level: rules.feature_level,
         }
     }
 
-    fn hear(&mut self, _: BootTime, _: NodeId, _: &Card) {}
+    fn hear(&mut self, now: BootTime, from: NodeId, card: &Card) {
+        // A ring of restored nodes holds every node that their record names, so only others need to be heard.
+        let rules = self.rules();
+        let matters = !rules.founded || (card.cluster == rules.cluster && !rules.counts_on(from));
+        self.listening.hear(now, from, (card.founded && matters).then_some(card.stamp));
+    }
 
     fn weight(card: &Card) -> u32 {
         card.votes
     }
 
     fn assess(&mut self, _: BootTime, all: &[Ballot<'_>]) -> Assessment {
-        self.note_rollbacks(all);
         let Some(bench) = self.bench(all) else { return Assessment { provisional: true, ..Assessment::default() } };
         let refused = bench.refused(all);
         if !refused.is_empty() {
             self.removed_callers = refused.iter().copied().filter(|id| self.rules().removed.contains(id)).collect();
         }
+        let obstacle = self.obstacle(&bench, false);
         Assessment {
             refused,
-            passes: judge::obstacle(&bench.rules, &bench.ballots).is_none(),
+            passes: obstacle == Some(None),
             keeps_leader: judge::sitting_leader(&bench.ballots).is_some(),
-            provisional: bench.provisional,
+            provisional: bench.provisional || obstacle.is_none(),
         }
     }
 
@@ -254,21 +336,24 @@ impl Policy for Electorate {
     fn judge(&mut self, _: BootTime, all: &[Ballot<'_>]) -> Option<Verdict> {
         let bench = self.bench(all).filter(|bench| !bench.provisional)?;
         let refused = bench.refused(all);
+        let obstacle = self.obstacle(&bench, true)?;
         let Bench { ballots, source, mut rules, .. } = bench;
-        let obstacle = judge::obstacle(&rules, &ballots);
-        if rules.cluster == 0 {
-            let cluster = self.rng.u64(1..);
-            rules = rules.edited(|rules| rules.cluster = cluster);
+        if !rules.founded && obstacle.is_none() {
+            rules = rules.edited(|rules| {
+                rules.cluster = if rules.cluster == 0 { self.rng.u64(1..) } else { rules.cluster };
+                founding::bind_founders(&mut rules.roll, &ballots);
+            });
         }
-        let lacking = ballots.iter().zip(judge::stateless(&rules, &ballots)).filter(|(_, lacks)| *lacks);
+        let stateless = ballots.iter().filter(|ballot| obstacle.is_some() && judge::lacks_record(&rules, ballot));
         Some(Verdict {
-            stateless: lacking.map(|(ballot, _)| ballot.id).filter(|_| obstacle.is_some()).collect(),
+            stateless: stateless.map(|ballot| ballot.id).collect(),
+            unbound: judge::unbound(&rules, &ballots),
             rules: obstacle.is_none().then_some(Amendment::Whole(rules)),
             obstacle,
             refused,
             source: source.id,
             stamp: source.card.stamp,
-            claimed_votes: judge::claimed_votes(&ballots),
+            claimed_votes: card::claimed_votes(&ballots),
         })
     }
 

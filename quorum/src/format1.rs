@@ -343,7 +343,7 @@ mod tests {
                 let path = format!("../daemon/tests/format1/{cluster}/{host}/state/state");
                 let file = fs::read(&path).unwrap();
                 let contents = journal::read(&file).unwrap();
-                assert!(Stored::from_journal(&contents).unwrap().is_migrated(), "{path}");
+                assert!(contents.format == super::FORMAT && Stored::from_journal(&contents, 0).is_ok(), "{path}");
                 for entry in contents.entries {
                     let converted = super::convert(entry).unwrap();
                     let current: stored::Entry<'_> = codec::decode(&converted).unwrap();

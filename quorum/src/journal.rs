@@ -1,4 +1,4 @@
-//! The bytes of the state file: a header, then each entry in a checksummed frame, then possibly zeros.
+//! The bytes of the state file: a header, then its place and each entry in a checksummed frame, then possibly zeros.
 //!
 //! ```text
 //! header  "quorumd\n" | format u32 | mark u64 | CRC-32 of these
@@ -9,6 +9,9 @@
 //! no sync of its own. So a bad frame below the mark is damage, and one above it is an append that a power loss
 //! cut short, and that nobody was told of. The header lies within one sector, which a disk writes whole or not at
 //! all. Later formats keep the header as it is.
+//!
+//! The *place* is a number that the caller derives from what a copy of the file would not keep, such as its birth
+//! time. Format 1 has none.
 
 use crate::format1;
 
@@ -34,6 +37,7 @@ pub enum Damage {
 #[derive(Debug, PartialEq, Eq)]
 pub struct Contents<'a> {
     pub format: u32,
+    pub place: Option<u64>,
     pub entries: Vec<&'a [u8]>,
     /// Whether the last entries lie above the mark, so that their writer may not have synced them.
     pub unmarked: bool,
@@ -47,10 +51,10 @@ pub struct Journal {
 
 impl Journal {
     /// A whole file that holds this one entry. It must take the old file's place atomically.
-    pub fn create(entry: &[u8]) -> (Self, Vec<u8>) {
+    pub fn create(entry: &[u8], place: u64) -> (Self, Vec<u8>) {
         let mut journal = Self { end: HEADER_SIZE as u64 };
-        let (_, frame) = journal.append(entry);
-        (journal, [&journal.header(), frame.as_slice()].concat())
+        let ((_, place), (_, frame)) = (journal.append(&place.to_le_bytes()), journal.append(entry));
+        (journal, [&journal.header(), place.as_slice(), frame.as_slice()].concat())
     }
 
     /// The offset and the bytes that add an entry.
@@ -89,10 +93,12 @@ pub fn read(file: &[u8]) -> Result<Contents<'_>, Damage> {
         offset += FRAME_OVERHEAD + entry.len();
     }
     let end = offset as u64;
+    let place = (format != format1::FORMAT && !entries.is_empty()).then(|| entries.remove(0));
+    let place = place.map(<[u8; 8]>::try_from).transpose().map_err(|_| Damage::Header)?.map(u64::from_le_bytes);
     if end < mark || entries.is_empty() {
         return Err(Damage::Entry(end));
     }
-    Ok(Contents { format, entries, unmarked: end > mark })
+    Ok(Contents { format, place, entries, unmarked: end > mark })
 }
 
 fn header(format: u32, mark: u64) -> [u8; HEADER_SIZE] {
@@ -134,7 +140,7 @@ mod tests {
     const ENTRIES: [&[u8]; 3] = [b"snapshot", b"", b"a change"];
 
     fn marked_file() -> (Journal, Vec<u8>) {
-        let (mut journal, mut file) = Journal::create(ENTRIES[0]);
+        let (mut journal, mut file) = Journal::create(ENTRIES[0], 7);
         for entry in &ENTRIES[1..] {
             let (offset, frame) = journal.append(entry);
             assert_eq!(offset, file.len() as u64);
@@ -149,7 +155,10 @@ mod tests {
         let (_, mut file) = marked_file();
         for zeros in [0, 1, 8, 4096] {
             file.extend(vec![0; zeros]);
-            assert_eq!(read(&file), Ok(Contents { format: FORMAT, entries: ENTRIES.to_vec(), unmarked: false }));
+            assert_eq!(
+                read(&file),
+                Ok(Contents { format: FORMAT, place: Some(7), entries: ENTRIES.to_vec(), unmarked: false })
+            );
         }
     }
 

@@ -2,117 +2,128 @@
 
 use totem::NodeId;
 
-use crate::card::Card;
-use crate::roll::Roll;
+use crate::card::{Ballot, is_present};
+use crate::disk::DiskId;
 use crate::rules::Rules;
-use crate::{NodeSpec, Obstacle};
+use crate::tally::Tally;
+use crate::{Obstacle, founding};
 
-pub type Ballot<'a> = totem::Ballot<'a, Card>;
-
-pub fn claimed_votes(ballots: &[&Ballot<'_>]) -> u32 {
-    ballots.iter().fold(0, |sum, ballot| sum.saturating_add(ballot.card.votes))
+/// Whether a member has no record of this cluster, or in a founding may not help to make one.
+pub fn lacks_record(rules: &Rules, ballot: &Ballot<'_>) -> bool {
+    if rules.founded { ballot.card.cluster != rules.cluster } else { !founding::may_found(ballot) }
 }
 
-fn may_found(ballot: &Ballot<'_>) -> bool {
-    ballot.card.file.is_some_and(|file| !file.join_only)
+/// The members whose disks some roll does not bind. A founding binds those that it finds.
+pub fn unbound(rules: &Rules, ballots: &[&Ballot<'_>]) -> Vec<(NodeId, DiskId)> {
+    let disks = ballots.iter().map(|ballot| (ballot.id, ballot.card.disk));
+    disks.filter(|(id, disk)| rules.founded && !rules.rolls().all(|roll| roll.binds(*id, *disk))).collect()
 }
 
-/// A founding counts votes by number, so it names every founder that the files do not.
-pub fn name_founders(roll: &mut Roll, ballots: &[&Ballot<'_>]) {
-    for ballot in ballots.iter().filter(|ballot| may_found(ballot)) {
-        if !roll.voters.contains_key(&ballot.id) && roll.has_seat_for(ballot.card.votes) {
-            roll.name(ballot.id, NodeSpec { votes: ballot.card.votes, witness: ballot.witness, ..NodeSpec::default() });
-        }
-    }
-}
-
-/// By position: whether a member lacks the record, or has gone back on it.
-pub fn stateless(rules: &Rules, ballots: &[&Ballot<'_>]) -> Vec<bool> {
-    let accusations: Vec<_> = ballots.iter().flat_map(|ballot| &ballot.card.rolled_back).collect();
-    let lacks = |ballot: &&Ballot<'_>| {
-        if !rules.founded {
-            return !may_found(ballot);
-        }
-        ballot.card.cluster != rules.cluster
-            || accusations.iter().any(|(id, had)| *id == ballot.id && ballot.card.stamp < *had)
-    };
-    ballots.iter().map(lacks).collect()
-}
-
-/// `None` if the ring passes. For a founding, `rules` name the founders already.
-pub fn obstacle(rules: &Rules, ballots: &[&Ballot<'_>]) -> Option<Obstacle> {
-    let tally = rules.tally(ballots.iter().map(|ballot| ballot.id));
-    let present = |id: NodeId| ballots.binary_search_by_key(&id, |ballot| ballot.id).is_ok();
+/// `None` if the ring passes. For a founding, `rules` name the founders already. `rolled_back` is sorted: the
+/// members that show less than their disks once had.
+pub fn obstacle(rules: &Rules, ballots: &[&Ballot<'_>], rolled_back: &[NodeId]) -> Option<Obstacle> {
+    let (ids, unbound) = (ballots.iter().map(|ballot| ballot.id), unbound(rules, ballots));
+    let by_id = Tally::by_id(rules.rolls(), ids.clone());
+    let by_disk = if rules.founded { &Tally::new(rules.rolls(), ids, &unbound) } else { &by_id };
+    let present = |id: NodeId| is_present(ballots, id);
     let those =
         |test: &dyn Fn(usize) -> bool| (0..ballots.len()).filter(|&at| test(at)).map(|at| ballots[at].id).collect();
-    let stateless = stateless(rules, ballots);
-    if !rules.founded && !tally.passes(|at| !stateless[at]) && stateless.contains(&true) {
+    let blank = |at: usize| lacks_record(rules, ballots[at]);
+    if !rules.founded && !by_id.passes(|at| !blank(at)) && (0..ballots.len()).any(blank) {
         return Some(Obstacle::JoinOnly);
     }
-    if let Some(shortfall) = tally.shortfall(|_| true) {
+    if let Some(shortfall) = by_id.shortfall(|_| true) {
         return Some(shortfall);
     }
-
     let all_voters = rules.rolls().all(|roll| roll.voters.iter().all(|(id, voter)| voter.votes() == 0 || present(*id)));
-    let unblocked = ballots.iter().any(|ballot| ballot.card.unblocked);
-    if rules.roll.waits_for_all() && !unblocked && !all_voters {
+    if rules.roll.waits_for_all() && !all_voters && !ballots.iter().any(|ballot| ballot.card.unblocked) {
         return Some(Obstacle::WaitForAll);
     }
     if !rules.founded
-        && let Some(obstacle) = objection_of_a_file(ballots, unblocked)
+        && let Some(obstacle) = founding::obstacle(ballots)
     {
         return Some(obstacle);
     }
 
-    // A node may have stored a step, or committed to a ring, that it no longer knows of. With every voter here,
-    // some other member knows of it too, unless such nodes could have acted alone. For that to hold of this ring
+    // A member may have stored a step, or committed to a ring, that it no longer knows of. With every voter here,
+    // some other member knows of it too, unless such members could have acted alone. For that to hold of this ring
     // in its turn, members that pass must have its sequence on disk.
-    let unreliable = |at: usize| stateless[at] || !ballots[at].durable;
-    let excused =
-        rules.founded && all_voters && !tally.could_commit(unreliable) && tally.passes(|at| ballots[at].durable);
-    let reliable = |at: usize| excused || !unreliable(at);
-    if !tally.passes(reliable) {
-        let lost = !tally.passes(|at| !stateless[at]);
-        return Some(if lost {
-            Obstacle::NoState(those(&|at| stateless[at]))
-        } else {
-            Obstacle::SickDisks(those(&unreliable))
-        });
+    let intact = |at: usize| !blank(at) && rolled_back.binary_search(&ballots[at].id).is_err();
+    let durable = |at: usize| ballots[at].durable;
+    let trusted = |at: usize| intact(at) && durable(at);
+    let complete = rules.founded && all_voters && by_id.passes(durable);
+    let mut excused = complete && !by_disk.others_could_commit(trusted);
+    if !excused && !by_disk.bound_members_pass(trusted) {
+        if by_disk.bound_members_pass(intact) {
+            return Some(Obstacle::SickDisks(those(&|at| !trusted(at))));
+        }
+        // So that a whole cluster can be restored or moved, copies count once nothing newer can be anywhere.
+        let copies_suffice = complete && !by_id.others_could_commit(|at| !blank(at) && durable(at));
+        if !copies_suffice || !holds_everyone(rules, ballots) {
+            let doubted = |at: usize| !intact(at) || unbound.iter().any(|(id, _)| *id == ballots[at].id);
+            let restored = |at: usize| doubted(at) && !blank(at) && rules.roll.disks.contains_key(&ballots[at].id);
+            return Some(match by_id.passes(|at| !doubted(at) || restored(at)) {
+                true => Obstacle::Restored(those(&restored)),
+                false => Obstacle::NoState(those(&doubted)),
+            });
+        }
+        if let Some(obstacle) = sign_of_a_newer_record(ballots) {
+            return Some(obstacle);
+        }
+        excused = true;
     }
 
-    // A node that has just started may have promised anyone who is not here. Nobody can be, if all are.
-    let whole = rules.named().all(present) && (rules.founded || rules.roll.listed || rules.roll.empty_seats == 0);
+    // A node that has just started may have promised anyone who is not here.
+    let whole = holds_every_possible_lease(rules, ballots, &unbound);
     let forgetful = |at: usize| ballots[at].card.forgetful && !whole;
-    (!tally.passes(|at| reliable(at) && !forgetful(at))).then(|| Obstacle::JustStarted(those(&forgetful)))
+    let passes = match excused {
+        true => by_id.passes(|at| !forgetful(at)),
+        false => by_disk.bound_members_pass(|at| trusted(at) && !forgetful(at)),
+    };
+    (!passes).then(|| Obstacle::JustStarted(those(&forgetful)))
 }
 
-/// A founding must pass every founder's own file.
-fn objection_of_a_file(ballots: &[&Ballot<'_>], unblocked: bool) -> Option<Obstacle> {
-    let founders: Vec<&Ballot<'_>> = ballots.iter().copied().filter(|ballot| may_found(ballot)).collect();
-    let votes = claimed_votes(&founders);
-    founders.iter().filter_map(|ballot| ballot.card.file).find_map(|file| {
-        let here = |holder: NodeId| founders.binary_search_by_key(&holder, |ballot| ballot.id).is_ok();
-        if !file.bar.is_cleared(votes, file.bar.tie_breaker.is_some_and(here)) {
-            return Some(file.bar.shortfall(votes));
-        }
-        file.all.filter(|all| votes < *all && !unblocked).map(|_| Obstacle::WaitForAll)
-    })
+/// Every voter, suspended or not, and every node that some member's file lists.
+fn holds_everyone(rules: &Rules, ballots: &[&Ballot<'_>]) -> bool {
+    let in_files = ballots.iter().flat_map(|ballot| &ballot.card.unrecorded).flat_map(|run| run.ids());
+    let voters = rules.rolls().flat_map(|roll| roll.voters.keys().copied());
+    voters.chain(in_files.filter(|id| !rules.removed.contains(id))).all(|id| is_present(ballots, id))
+}
+
+fn sign_of_a_newer_record(ballots: &[&Ballot<'_>]) -> Option<Obstacle> {
+    let newest = ballots.iter().map(|ballot| ballot.card.stamp).max();
+    match ballots.iter().filter_map(|ballot| ballot.card.hears).max() {
+        Some((stamp, peer)) if Some(stamp) > newest => Some(Obstacle::ClusterExists(peer)),
+        _ => ballots.iter().any(|ballot| ballot.card.listening).then_some(Obstacle::Listening),
+    }
+}
+
+/// Only a host whose disk the record binds reports quorum, and it is not here if another disk has its id.
+fn holds_every_possible_lease(rules: &Rules, ballots: &[&Ballot<'_>], unbound: &[(NodeId, DiskId)]) -> bool {
+    let replaces =
+        |(id, disk): &(NodeId, DiskId)| rules.rolls().any(|roll| roll.disks.get(id).is_some_and(|it| it != disk));
+    rules.departing.is_empty()
+        && rules.named().all(|id| is_present(ballots, id))
+        && !unbound.iter().any(replaces)
+        && (rules.founded || rules.roll.listed || rules.roll.empty_seats == 0)
 }
 
 /// The leader of the last quorate ring that any of them was in.
 pub fn sitting_leader(ballots: &[&Ballot<'_>]) -> Option<NodeId> {
     let (_, leader) = ballots.iter().filter_map(|ballot| ballot.card.leader).max()?;
-    ballots.iter().any(|ballot| ballot.id == leader).then_some(leader)
+    is_present(ballots, leader).then_some(leader)
 }
 
-/// The sitting leader if it is willing; else the highest priority, then the lowest id.
+/// The sitting leader if it is willing; else the highest priority, then the lowest id. A node on a new disk reports
+/// no quorum until it has stored the record, so it comes last.
 pub fn choose_leader(rules: &Rules, ballots: &[&Ballot<'_>]) -> Option<NodeId> {
     let sitting = sitting_leader(ballots);
     let deposed: Vec<NodeId> = ballots.iter().filter_map(|ballot| ballot.card.deposes).collect();
     let rank = |ballot: &&Ballot<'_>| {
         let spec = &rules.roll.voters.get(&ballot.id).filter(|voter| !voter.spec.witness && !ballot.witness)?.spec;
         let (willing, staying) = (!deposed.contains(&ballot.id), !ballot.card.stopping);
-        Some((willing, sitting == Some(ballot.id), staying, spec.priority, std::cmp::Reverse(ballot.id)))
+        let bound = !rules.founded || rules.roll.binds(ballot.id, ballot.card.disk);
+        Some((willing, bound, sitting == Some(ballot.id), staying, spec.priority, std::cmp::Reverse(ballot.id)))
     };
     ballots.iter().filter_map(rank).max().map(|(.., id)| id.0)
 }

@@ -4,9 +4,13 @@ use minicbor::{Decode, Encode};
 use totem::{Key, NodeId, RingId, codec};
 
 use crate::amendment::Amendment;
-use crate::record::Stamp;
+use crate::disk::DiskId;
+use crate::high_water::HighWater;
+use crate::host_file::Support;
+use crate::merge::EditId;
 use crate::replica::CatchUp;
 use crate::rules::Rules;
+use crate::stamp::Stamp;
 use crate::{AttrWrite, NodeSpec, Settings};
 
 #[derive(Clone, Debug, Encode, Decode)]
@@ -14,7 +18,7 @@ pub enum Message {
     #[n(0)]
     AskRules,
     #[n(1)]
-    Rules(#[n(0)] Rules),
+    Rules(#[n(0)] Rules, #[n(1)] HighWater),
     /// From a quorate node: the receiver is no longer of this cluster.
     #[n(2)]
     Removed {
@@ -99,6 +103,13 @@ pub struct Progress {
     pub introduction: Option<NodeSpec>,
     #[n(6)]
     pub wants_answer: bool,
+    #[n(7)]
+    pub disk: DiskId,
+    #[n(8)]
+    pub feature_level: u32,
+    /// How its file differs from the record.
+    #[cbor(n(9), skip_if = "codec::is_default")]
+    pub edits: Vec<(EditId, Support)>,
 }
 
 /// Requests from one node's clients. A node has one batch under way at a time.
@@ -112,7 +123,6 @@ pub struct Batch {
 
 #[derive(Clone, Debug, Encode, Decode)]
 pub enum Work {
-    /// With none, it is a barrier.
     #[n(0)]
     Writes(#[n(0)] Vec<AttrWrite>),
     #[n(1)]
@@ -150,7 +160,5 @@ pub enum Edit {
         base: Box<Settings>,
         #[n(1)]
         file: Box<Settings>,
-        #[n(2)]
-        by_signal: bool,
     },
 }

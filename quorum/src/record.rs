@@ -5,36 +5,14 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 use minicbor::{Decode, Encode};
-use totem::{Incarnation, NodeId, RingId, RingSeq, codec};
+use totem::{Incarnation, NodeId, codec};
 
+use crate::high_water::{Checkpoint, HighWater};
 use crate::keys::Keys;
+use crate::lineage::{Lineage, Point};
 use crate::rules::Rules;
+use crate::stamp::Stamp;
 use crate::{ATTR_OVERHEAD, Attr, Refusal};
-
-/// Orders records: the fields compare in this order.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Encode, Decode)]
-pub struct Stamp {
-    /// How often force was used.
-    #[n(0)]
-    pub epoch: u32,
-    #[n(1)]
-    pub ring: RingSeq,
-    #[n(2)]
-    pub version: u64,
-    /// Tells apart the two sides of a `two_node` split, whose rings may share a sequence.
-    #[n(3)]
-    pub by: Option<NodeId>,
-}
-
-impl Stamp {
-    pub fn next_in(self, ring: RingId) -> Self {
-        Self { ring: ring.seq, version: self.version.saturating_add(1), by: Some(ring.representative), ..self }
-    }
-
-    pub fn is_of(self, ring: RingId) -> bool {
-        (self.ring, self.by) == (ring.seq, Some(ring.representative))
-    }
-}
 
 #[derive(Clone, Debug, PartialEq, Eq, Encode, Decode)]
 pub enum Outcome {
@@ -76,6 +54,8 @@ pub struct Step {
     pub writes: Vec<(String, Option<Bytes>)>,
     #[n(5)]
     pub receipts: Vec<(NodeId, Receipt)>,
+    #[n(6)]
+    pub checkpoint: Option<Checkpoint>,
 }
 
 /// The encoding of `Step::writes`.
@@ -135,22 +115,38 @@ pub struct Record<R = Rules> {
     pub revision: u64,
     #[n(6)]
     pub receipts: BTreeMap<NodeId, Receipt>,
+    #[cbor(n(7), skip_if = "codec::is_default")]
+    pub lineage: Lineage,
+    #[cbor(n(8), skip_if = "codec::is_default")]
+    pub high_water: HighWater,
 }
 
 impl<R> Record<R> {
     pub fn with_rules<S>(self, rules: S) -> Record<S> {
-        let Self { stamp, rules: _, keys, attrs, attr_bytes, revision, receipts } = self;
-        Record { stamp, rules, keys, attrs, attr_bytes, revision, receipts }
+        let Self { stamp, rules: _, keys, attrs, attr_bytes, revision, receipts, lineage, high_water } = self;
+        Record { stamp, rules, keys, attrs, attr_bytes, revision, receipts, lineage, high_water }
     }
 }
 
 impl Record {
     pub fn new(stamp: Stamp, rules: Rules) -> Self {
-        let (keys, attrs, receipts) = Default::default();
-        Self { stamp, rules, keys, attrs, attr_bytes: 0, revision: 0, receipts }
+        let (keys, attrs, receipts, lineage, high_water) = Default::default();
+        Self { stamp, rules, keys, attrs, attr_bytes: 0, revision: 0, receipts, lineage, high_water }
+    }
+
+    pub fn point(&self) -> Point {
+        (self.stamp, self.revision)
     }
 
     pub fn apply(&mut self, step: &Step) {
+        self.lineage.advance(self.point(), step.stamp);
+        if let Some(checkpoint) = &step.checkpoint {
+            self.high_water.raise(&self.rules.roll, checkpoint, self.stamp);
+        }
+        // A force takes its members as they are.
+        if step.stamp.epoch > self.stamp.epoch {
+            self.high_water = HighWater::default();
+        }
         self.stamp = step.stamp;
         if let Some(rules) = &step.rules {
             self.rules = rules.clone();

@@ -7,8 +7,9 @@ use minicbor::{Decode, Encode};
 use totem::codec;
 
 use crate::amendment::Amendment;
-use crate::record::{Record, Stamp, Step};
+use crate::record::{Record, Step};
 use crate::rules::Rules;
+use crate::stamp::Stamp;
 use crate::{Attr, Event};
 
 /// Enough to catch up a slow witness, or a node that restarted, without the whole record.
@@ -113,6 +114,14 @@ impl Replica {
             self.log_bytes -= self.log.pop_front().map_or(0, |(oldest, _)| oldest.weight());
         }
         true
+    }
+
+    /// The news for operators, if this copy has committed steps that the new record lacks.
+    pub fn divergence_from(&self, new: &Record) -> Option<Event> {
+        let own = self.record.as_ref().filter(|own| own.rules.founded)?;
+        self.committed.max(own.lineage.committed()).filter(|stamp| !new.lineage.includes(new.point(), *stamp))?;
+        let revision = own.lineage.shared_revision(own.point(), &new.lineage, new.point());
+        Some(Event::Diverged { lost_attrs: own.attrs.values().filter(|it| it.revision > revision).count(), revision })
     }
 
     pub fn replace(&mut self, new: Record) {

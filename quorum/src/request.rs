@@ -48,7 +48,7 @@ pub enum Request {
         votes: u32,
         force: bool,
     },
-    /// Apply this host's file. A signal, unlike a command, never removes a node that is in the ring.
+    /// Apply this host's file. A signal, unlike a command, removes a node only once every member's file has that edit.
     Reload {
         settings: Settings,
         dry_run: bool,
@@ -60,6 +60,8 @@ pub enum Request {
     /// Asked of the leader; answered once another leads.
     StepDown,
     Unblock,
+    /// Gives a blank node a permit to found the cluster. Answered once the permit is in force.
+    Found,
     /// Answered once every member seals with this key and refuses the old one.
     RotateKey(Key),
 }

@@ -3,9 +3,10 @@
 use std::collections::BTreeMap;
 
 use minicbor::{Decode, Encode};
-use totem::{NodeId, Terms};
+use totem::{NodeId, Terms, codec};
 
-use crate::tally::Bar;
+use crate::disk::DiskId;
+use crate::threshold::Bar;
 use crate::{NodeSpec, Options, Settings, TieBreaker};
 
 #[derive(Clone, Debug, PartialEq, Eq, Encode, Decode)]
@@ -37,6 +38,9 @@ pub struct Roll {
     pub empty_seats: u32,
     #[n(4)]
     pub tie_breaker: Option<NodeId>,
+    /// Each voter's disk, once it has stored the record. Until then its votes are expected, but nobody can cast them.
+    #[cbor(n(5), skip_if = "codec::is_default")]
+    pub disks: BTreeMap<NodeId, DiskId>,
 }
 
 impl Roll {
@@ -49,6 +53,7 @@ impl Roll {
             voters: voters.collect(),
             empty_seats: 0,
             tie_breaker: None,
+            disks: BTreeMap::new(),
         };
         roll.fit_seats_to_options();
         // Without a list, each half of a tie would take its own lowest node for the tie-breaker.
@@ -101,6 +106,29 @@ impl Roll {
     pub fn name(&mut self, id: NodeId, spec: NodeSpec) {
         self.empty_seats = self.empty_seats.saturating_sub(spec.votes);
         self.voters.insert(id, Voter { spec, suspended: false });
+    }
+
+    pub fn remove(&mut self, id: NodeId) {
+        self.voters.remove(&id);
+        self.disks.remove(&id);
+    }
+
+    pub fn bind(&mut self, id: NodeId, disk: DiskId) {
+        if self.voters.contains_key(&id) {
+            self.disks.insert(id, disk);
+        }
+    }
+
+    pub fn binds(&self, id: NodeId, disk: DiskId) -> bool {
+        self.disks.get(&id) == Some(&disk)
+    }
+
+    /// For a member of a ring, given the disks of those that its verdict found unbound.
+    pub fn binds_member(&self, id: NodeId, unbound: &[(NodeId, DiskId)]) -> bool {
+        match unbound.binary_search_by_key(&id, |(id, _)| *id) {
+            Ok(at) => self.binds(id, unbound[at].1),
+            Err(_) => self.disks.contains_key(&id),
+        }
     }
 
     pub fn has_seat_for(&self, votes: u32) -> bool {

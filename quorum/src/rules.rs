@@ -4,10 +4,12 @@ use std::ops::Deref;
 use std::sync::Arc;
 
 use minicbor::{Decode, Decoder, Encode, Encoder, decode, encode};
-use totem::{MAX_NODES, NodeId, Ring, codec};
+use totem::{MAX_NODES, NodeId, Ring, RingSeq, codec};
 
 use crate::roll::Roll;
-use crate::tally::Tally;
+
+/// What every release that speaks this protocol understands.
+pub const FIRST_FEATURE_LEVEL: u32 = 1;
 
 #[derive(Clone, Debug, PartialEq, Eq, Encode, Decode)]
 pub struct RulesData {
@@ -31,6 +33,9 @@ pub struct RulesData {
     /// A random mark for each use of force, oldest first.
     #[n(6)]
     pub forced: Vec<u64>,
+    /// The feature level that every voter has reached. What came with a higher one is not used yet.
+    #[cbor(n(7), skip_if = "codec::is_default")]
+    pub feature_level: u32,
 }
 
 /// Shared, and named by a fingerprint so that peers can tell whether they hold the same.
@@ -69,7 +74,8 @@ impl Deref for Rules {
 impl Rules {
     pub fn seed(roll: Roll) -> Self {
         let (departing, removed, forced) = Default::default();
-        Arc::new(RulesData { cluster: 0, founded: false, roll, next: None, departing, removed, forced }).into()
+        let (cluster, founded, next, feature_level) = (0, false, None, FIRST_FEATURE_LEVEL);
+        Arc::new(RulesData { cluster, founded, roll, next, departing, removed, forced, feature_level }).into()
     }
 
     pub fn edited(&self, edit: impl FnOnce(&mut RulesData)) -> Self {
@@ -84,8 +90,13 @@ impl RulesData {
         [&self.roll].into_iter().chain(&self.next)
     }
 
-    pub fn tally(&self, nodes: impl Iterator<Item = NodeId> + Clone) -> Tally {
-        Tally::new(self.rolls(), nodes)
+    pub fn rolls_mut(&mut self) -> impl Iterator<Item = &mut Roll> {
+        [&mut self.roll].into_iter().chain(&mut self.next)
+    }
+
+    /// It rises with each ring and through each use of force, and a JSON number holds it exactly.
+    pub fn term(&self, ring: RingSeq) -> u64 {
+        (self.forced.len() as u64).min((1 << 21) - 1) << 32 | ring.0.min(u32::MAX.into())
     }
 
     /// Every node that may hold a lease under these rules. Some come more than once.
@@ -112,7 +123,9 @@ impl RulesData {
         self.departing.retain(|id| !next.voters.contains_key(id));
         self.departing.extend(gone.iter().filter(|id| ring.contains(**id)));
         self.removed.extend(gone);
-        self.removed.drain(..self.removed.len().saturating_sub(MAX_NODES));
+        // The highest is never forgotten, so that `add` stays above every id that was ever used.
+        let (mut excess, highest) = (self.removed.len().saturating_sub(MAX_NODES), self.removed.iter().copied().max());
+        self.removed.retain(|id| Some(*id) == highest || excess.checked_sub(1).map(|rest| excess = rest).is_none());
         self.roll = next;
     }
 }

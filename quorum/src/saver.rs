@@ -6,9 +6,11 @@ use std::time::Duration;
 
 use totem::{BootTime, NodeId};
 
-use crate::Settings;
-use crate::record::{Record, Stamp, Step};
+use crate::host_file::Base;
+use crate::record::{Record, Step};
+use crate::stamp::Stamp;
 use crate::stored::{Entry, Local, Write, WriteKind};
+use crate::{Settings, timing};
 
 /// Appends are folded into a snapshot once they outweigh it by this much.
 const SLACK_BYTES: usize = 4 << 20;
@@ -23,7 +25,7 @@ pub struct Saver {
     owner: (NodeId, String),
     /// As it should be; changing it is enough to have it written.
     pub local: Local,
-    base: Settings,
+    base: Arc<Settings>,
     base_changed: bool,
     steps: Vec<Arc<Step>>,
     /// The next write must replace the file, in this way.
@@ -38,11 +40,11 @@ pub struct Saver {
 }
 
 impl Saver {
-    pub fn new(owner: (NodeId, String), on_disk: OnDisk, base: Settings) -> Self {
+    pub fn new(owner: (NodeId, String), on_disk: OnDisk, base: &Base) -> Self {
         Self {
             owner,
-            local: on_disk.local,
-            base,
+            local: Local { base_inherited: base.inherited, ..on_disk.local },
+            base: base.settings.clone(),
             base_changed: false,
             steps: Vec::new(),
             replace: Some(WriteKind::Replace),
@@ -58,13 +60,11 @@ impl Saver {
         self.on_disk
     }
 
-    pub fn base(&self) -> &Settings {
-        &self.base
-    }
-
-    pub fn set_base(&mut self, base: Settings) {
-        self.base_changed |= base != self.base;
-        self.base = base;
+    pub fn set_base(&mut self, base: &Base) {
+        self.local.base_inherited = base.inherited;
+        if base.settings != self.base {
+            (self.base, self.base_changed) = (base.settings.clone(), true);
+        }
     }
 
     pub fn add_step(&mut self, step: &Arc<Step>) {
@@ -73,14 +73,13 @@ impl Saver {
                 self.room = room;
                 self.steps.push(step.clone());
             }
-            None => self.replace_all(false),
+            None => self.replace_all(WriteKind::Replace),
         }
     }
 
-    pub fn replace_all(&mut self, keeping_copy: bool) {
+    pub fn replace_all(&mut self, kind: WriteKind) {
         self.steps.clear();
-        let keeping_copy = keeping_copy || self.replace == Some(WriteKind::ReplaceKeepingCopy);
-        self.replace = Some(if keeping_copy { WriteKind::ReplaceKeepingCopy } else { WriteKind::Replace });
+        self.replace = self.replace.max(Some(kind));
     }
 
     fn is_dirty(&self) -> bool {
@@ -92,7 +91,7 @@ impl Saver {
         if self.under_way.is_some() || !self.is_dirty() || self.retry_at.is_some_and(|at| now < at) {
             return;
         }
-        let (local, base) = (self.local, Some(Cow::Borrowed(&self.base)));
+        let (local, base) = (self.local, Some(Cow::Borrowed(&*self.base)));
         let kind = self.replace.take().unwrap_or(WriteKind::Append);
         let entry = if kind == WriteKind::Append {
             let (base, steps) = (base.filter(|_| self.base_changed), std::mem::take(&mut self.steps));
@@ -124,8 +123,8 @@ impl Saver {
         } else {
             // It may have reached the disk all the same, so only the shorter of the two horizons is sure.
             self.on_disk.local.horizon = self.shorter_horizon(content);
-            self.retry_at = Some(now + (timeout / 2).min(Duration::from_secs(1)));
-            self.replace_all(kind == WriteKind::ReplaceKeepingCopy);
+            self.retry_at = Some(now + timing::write_retry(timeout));
+            self.replace_all(kind.max(WriteKind::Replace));
         }
     }
 
@@ -139,7 +138,7 @@ impl Saver {
     }
 
     fn slow_at(&self, timeout: Duration) -> BootTime {
-        self.under_way.map_or(BootTime::NEVER, |(.., began)| began + timeout / 2)
+        self.under_way.map_or(BootTime::NEVER, |(.., began)| began + timing::slow_write(timeout))
     }
 
     pub fn is_sick(&self, now: BootTime, timeout: Duration) -> bool {

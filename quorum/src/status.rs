@@ -63,6 +63,12 @@ pub enum Event {
     Settings {
         changes: Vec<String>,
     },
+    /// The cluster's record replaces one that had gone another way since that revision, and has committed changes
+    /// that the cluster lacks. So many of its attributes were written since. Its file is about to be set aside.
+    Diverged {
+        lost_attrs: usize,
+        revision: u64,
+    },
     /// This node did not run for that long.
     Stalled(Duration),
     /// Ignored packets: at most one event a second for each cause, with the count since the last.
@@ -102,7 +108,7 @@ pub struct Report {
     pub tie_breaker: Option<NodeId>,
     /// Expected votes that no known node fills.
     pub empty_seats: u32,
-    /// How many votes can be lost, whoever holds them, with quorum kept.
+    /// How many votes can be lost, whoever holds them, with quorum kept and changes still stored.
     pub spare_votes: u32,
     /// Every node in the record or the file, and any other that was heard; this one too. Sorted by id.
     pub nodes: Vec<NodeReport>,
@@ -115,6 +121,14 @@ pub struct Report {
     pub leaving: Option<String>,
     /// How this host's file differs from the record, a line each.
     pub file_differences: Vec<String>,
+    /// The edits among them, which wait for every member to have them or for a reload.
+    pub pending_edit: Vec<String>,
+    /// This blank node may found the cluster with any majority.
+    pub permit: bool,
+    /// What every voter understands.
+    pub feature_level: u32,
+    /// For a new node: no node has had it, nor does this host's file list it.
+    pub unused_id: NodeId,
     /// The last write failed, or has taken over half a timeout.
     pub disk_sick: bool,
     /// Members that multicast does not reach, so that they are served by unicast.
@@ -170,7 +184,7 @@ pub enum Obstacle {
     /// The votes would suffice, but these nodes cannot write to their disks.
     #[n(6)]
     SickDisks(#[n(0)] Vec<NodeId>),
-    /// Nobody here has a record, and those that may found the cluster are too few.
+    /// Nobody here has a record, and too many files say `join_only`.
     #[n(7)]
     JoinOnly,
     /// The first record is on its way to the disks, or a ring is being formed.
@@ -184,6 +198,18 @@ pub enum Obstacle {
     NotListed,
     #[n(11)]
     Stopping,
+    /// Nobody here has a record. The votes would found a cluster, but listed nodes are absent or a host was reset.
+    #[n(12)]
+    NeedsPermit,
+    /// Every node is here, blank or restored, and they are listening for a cluster that may be running already.
+    #[n(13)]
+    Listening,
+    /// That node has a founded record, newer than any here, or sends packets that may come from one.
+    #[n(14)]
+    ClusterExists(#[n(0)] NodeId),
+    /// The votes would suffice, but these nodes' state was copied or restored, or is not the one that last voted.
+    #[n(15)]
+    Restored(#[n(0)] Vec<NodeId>),
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -196,8 +222,10 @@ pub struct NodeReport {
     pub suspended: bool,
     /// `None` for a member of the ring.
     pub absence: Option<Absence>,
-    /// It lost its state, or never had any, so it has no vote until a quorate ring gives it the record.
+    /// Its state is lost, new or restored, so it has no vote until a quorate ring gives it the record.
     pub stateless: bool,
+    /// It is a member whose last write failed, or has taken over half a timeout.
+    pub disk_sick: bool,
     pub links: Vec<LinkReport>,
 }
 
@@ -231,6 +259,8 @@ pub enum Absence {
     FoundedApart,
     /// Its side and this one were both forced.
     ForcedApart,
+    /// One of the two runs a release that lacks features which the other's record uses.
+    OtherFeatureLevel,
     Removed,
     /// It answers, but the record does not name it and has no seat for it.
     NotListed,

@@ -1,13 +1,16 @@
 //! What a node keeps on disk, as a list of entries: a snapshot, then what changed since.
 
 use std::borrow::Cow;
+use std::collections::BTreeMap;
 
 use minicbor::{Decode, Encode};
 use totem::{NodeId, RingSeq, Terms, codec};
 
+use crate::disk::DiskId;
 use crate::journal::Contents;
 use crate::record::{Record, Step};
-use crate::{Settings, format1};
+use crate::rules::FIRST_FEATURE_LEVEL;
+use crate::{Attr, FEATURE_LEVEL, Settings, format1};
 
 /// One entry to make durable. The node has one under way at a time, and gathers later changes into the next.
 #[derive(Clone, Debug)]
@@ -16,7 +19,8 @@ pub struct Write {
     pub entry: Vec<u8>,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+/// Each does more to keep the old entries than those before it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum WriteKind {
     /// Add the entry after the others. Never the first write of a run, nor the one after a failure.
     Append,
@@ -24,11 +28,17 @@ pub enum WriteKind {
     Replace,
     /// As `Replace`, after setting a copy of the old entries aside: a forced record is about to supersede them.
     ReplaceKeepingCopy,
+    /// The same, but the old entries hold committed changes that the new one lacks.
+    ReplaceDiverged,
 }
 
 #[derive(Debug, thiserror::Error)]
-#[error("entry {0} cannot be read")]
-pub struct StoredError(usize);
+pub enum StoredError {
+    #[error("entry {0} cannot be read")]
+    Entry(usize),
+    #[error("its cluster uses feature level {0}, and this quorumd has level {FEATURE_LEVEL}")]
+    NewerFeatures(u32),
+}
 
 /// The state that is this host's own.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Encode, Decode)]
@@ -44,11 +54,18 @@ pub(crate) struct Local {
     #[n(3)]
     pub removed: bool,
     #[n(4)]
-    pub join_only: bool,
+    pub was_reset: bool,
+    #[cbor(n(5), skip_if = "codec::is_default")]
+    pub disk: DiskId,
+    #[cbor(n(6), skip_if = "codec::is_default")]
+    pub permit: bool,
+    #[cbor(n(7), skip_if = "codec::is_default")]
+    pub base_inherited: bool,
 }
 
-/// Unknown fields are skipped, and so lost at the next write. One that must not be lost needs a new journal format.
+/// Unknown fields are skipped, and so lost at the next write. One that must not be lost needs a feature level.
 #[derive(Encode, Decode)]
+#[expect(clippy::large_enum_variant, reason = "one at a time exists, while it is read or written")]
 pub(crate) enum Entry<'a> {
     #[n(0)]
     Snapshot {
@@ -86,27 +103,50 @@ pub struct Stored {
     /// This host's file as it was last applied.
     pub(crate) base: Option<Settings>,
     pub(crate) record: Option<Record>,
-    migrated: bool,
+    /// The file is not the one that the last run wrote.
+    pub(crate) copied: bool,
 }
 
 impl Stored {
-    pub fn from_journal(contents: &Contents<'_>) -> Result<Self, StoredError> {
-        let entries = contents.entries.iter().copied();
-        if contents.format != format1::FORMAT {
-            return Self::from_entries(entries);
+    /// `place` is that of the file as it is found now.
+    pub fn from_journal(contents: &Contents<'_>, place: u64) -> Result<Self, StoredError> {
+        if contents.format == format1::FORMAT {
+            return Self::from_format1(&contents.entries);
         }
-        let converted = entries.enumerate().map(|(number, entry)| format1::convert(entry).ok_or(StoredError(number)));
-        let converted: Vec<Vec<u8>> = converted.collect::<Result<_, _>>()?;
-        Ok(Self { migrated: true, ..Self::from_entries(converted.iter().map(Vec::as_slice))? })
+        let mut stored = Self::from_entries(contents.entries.iter().copied())?;
+        if contents.place != Some(place) {
+            // The original may have gone on, or may still run. Under a new id, the copy has none of its votes.
+            (stored.copied, stored.local.disk, stored.local.permit) = (true, DiskId::NONE, false);
+        }
+        match stored.record.as_ref().map(|record| record.rules.feature_level) {
+            Some(level) if level > FEATURE_LEVEL => Err(StoredError::NewerFeatures(level)),
+            _ => Ok(stored),
+        }
+    }
+
+    fn from_format1(entries: &[&[u8]]) -> Result<Self, StoredError> {
+        let convert = |(number, entry): (usize, &&[u8])| format1::convert(entry).ok_or(StoredError::Entry(number));
+        let converted: Vec<Vec<u8>> = entries.iter().enumerate().map(convert).collect::<Result<_, _>>()?;
+        let mut stored = Self::from_entries(converted.iter().map(Vec::as_slice))?;
+        if let Some(record) = &mut stored.record {
+            stored.local.disk = DiskId::MIGRATED;
+            record.rules = record.rules.edited(|rules| {
+                rules.feature_level = FIRST_FEATURE_LEVEL;
+                for roll in rules.rolls_mut() {
+                    roll.disks = roll.voters.keys().map(|id| (*id, DiskId::MIGRATED)).collect();
+                }
+            });
+        }
+        Ok(stored)
     }
 
     /// From entries of the current format.
     pub fn from_entries<'a>(entries: impl IntoIterator<Item = &'a [u8]>) -> Result<Self, StoredError> {
         let mut stored = None;
         for (number, bytes) in entries.into_iter().enumerate() {
-            stored = Some(Self::with_entry(stored, bytes).ok_or(StoredError(number))?);
+            stored = Some(Self::with_entry(stored, bytes).ok_or(StoredError::Entry(number))?);
         }
-        stored.ok_or(StoredError(0))
+        stored.ok_or(StoredError::Entry(0))
     }
 
     fn with_entry(before: Option<Self>, bytes: &[u8]) -> Option<Self> {
@@ -116,7 +156,7 @@ impl Stored {
                 local,
                 base: base.map(Cow::into_owned),
                 record: record.map(Cow::into_owned),
-                migrated: false,
+                copied: false,
             }),
             Entry::Changes { local, base, steps } => {
                 let mut stored = before?;
@@ -130,9 +170,9 @@ impl Stored {
         }
     }
 
-    /// The one entry that `quorumctl reset` leaves: no record, and never to found a cluster.
+    /// The one entry that `quorumctl reset` leaves: no record, and no part in a founding without a permit.
     pub fn reset_entry() -> Vec<u8> {
-        let local = Local { join_only: true, ..Local::default() };
+        let local = Local { was_reset: true, ..Local::default() };
         Entry::Snapshot { owner: None, local, base: None, record: None }.encode()
     }
 
@@ -141,9 +181,34 @@ impl Stored {
         self.owner.as_ref().map(|(id, cluster)| (*id, cluster.as_str()))
     }
 
-    /// Whether it was read from a file of format 1.
-    pub fn is_migrated(&self) -> bool {
-        self.migrated
+    /// The one entry that `quorumctl found` leaves: this state, with a permit. `None` if it is not blank.
+    pub fn permit_entry(&self) -> Option<Vec<u8>> {
+        let entry = Entry::Snapshot {
+            owner: self.owner().map(|(id, cluster)| (id, cluster.into())),
+            local: Local { permit: true, ..self.local },
+            base: self.base.as_ref().map(Cow::Borrowed),
+            record: self.record.as_ref().map(Cow::Borrowed),
+        };
+        (!self.is_founded() && !self.is_removed()).then(|| entry.encode())
+    }
+
+    pub fn has_permit(&self) -> bool {
+        self.local.permit
+    }
+
+    /// Whether `quorumctl reset` has left it, and no founded record has come since.
+    pub fn was_reset(&self) -> bool {
+        self.local.was_reset
+    }
+
+    pub fn attrs(&self) -> Option<&BTreeMap<String, Attr>> {
+        self.record.as_ref().map(|record| &*record.attrs)
+    }
+
+    /// The uses of force, the ring and the version of its record. Later ones compare greater.
+    pub fn version(&self) -> (u32, RingSeq, u64) {
+        let stamp = self.record.as_ref().map(|record| record.stamp).unwrap_or_default();
+        (stamp.epoch, stamp.ring, stamp.version)
     }
 
     /// Whether it holds the record of a founded cluster.

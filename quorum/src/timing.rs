@@ -80,3 +80,29 @@ pub fn removal_write_limit(t: Duration) -> Duration {
 pub fn request_limit(t: Duration, stop_grace: Duration) -> Duration {
     (t + stop_grace) * 4 + Duration::from_secs(2)
 }
+
+/// How long a blank or restored node listens for a running cluster. Whatever this host's file says, that cluster
+/// calls each absent node four times a second, or with hundreds of them within 1.25 s.
+pub fn listening(t: Duration) -> Duration {
+    t.max(Duration::from_millis(1500))
+}
+
+/// Between checkpoints under a stream of writes, and the longest that one waits for a slow disk.
+pub fn checkpoint_gap(t: Duration) -> Duration {
+    t / 10
+}
+
+/// After a pause, this much of the time saved may be spent on a checkpoint after every write.
+pub fn checkpoint_burst(t: Duration) -> Duration {
+    t
+}
+
+/// A write that takes longer shows a sick disk.
+pub fn slow_write(t: Duration) -> Duration {
+    t / 2
+}
+
+/// The pause after a failed write, so that a full disk is not hammered.
+pub fn write_retry(t: Duration) -> Duration {
+    slow_write(t).min(Duration::from_secs(1))
+}

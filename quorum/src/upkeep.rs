@@ -1,4 +1,5 @@
-//! The changes that a quorate ring makes by itself: returns, last man standing, downscaling, leaving, the tie-breaker.
+//! The changes that a quorate ring makes by itself: returns, new disks, last man standing, downscaling, leaving, the
+//! tie-breaker, the feature level.
 
 use totem::{NodeId, Ring};
 
@@ -30,6 +31,7 @@ pub fn due(rules: &Rules, ring: &Ring, members: &[&Progress], window_has_passed:
                 }
             }
         }
+        roll.bind(id, member.disk);
     }
     if window_has_passed {
         roll.empty_seats = 0;
@@ -55,8 +57,14 @@ pub fn due(rules: &Rules, ring: &Ring, members: &[&Progress], window_has_passed:
     }
     for (id, _) in ring.ids().zip(members).filter(|(_, member)| member.wishes.leaving) {
         if roll.voters.contains_key(&id) && roll.has_voter_besides(id) {
-            attempt(&mut roll, &|next| drop(next.voters.remove(&id)));
+            attempt(&mut roll, &|next| next.remove(id));
         }
     }
     (roll != rules.roll && tally::suffice(&roll, ring.ids())).then_some(roll)
+}
+
+/// The feature level that every voter has, if that is above the record's. An absent voter may have any.
+pub fn higher_feature_level(rules: &Rules, ring: &Ring, members: &[&Progress]) -> Option<u32> {
+    let level = members.iter().map(|member| member.feature_level).min()?;
+    (level > rules.feature_level && rules.named().all(|id| ring.contains(id))).then_some(level)
 }

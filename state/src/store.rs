@@ -106,7 +106,7 @@ impl Store {
             let _ = file.sync_data();
         }
         let _ = self.folder.sync_all();
-        Stored::from_journal(&contents).map_err(|cause| Error::Damaged { dir, cause: cause.to_string() })
+        Stored::from_journal(&contents, 0).map_err(|cause| Error::Damaged { dir, cause: cause.to_string() })
     }
 
     /// Copies the state file, sound or not; `None` if there is none.
@@ -120,7 +120,7 @@ impl Store {
 
     pub fn replace(&mut self, entry: &[u8]) -> io::Result<()> {
         self.current = None;
-        let (journal, bytes) = Journal::create(entry);
+        let (journal, bytes) = Journal::create(entry, 0);
         let file = self.write_atomically(STATE, &bytes)?;
         self.current = Some(Current { file, journal, length: journal.end() });
         Ok(())
@@ -150,7 +150,7 @@ impl Store {
         match write.kind {
             WriteKind::Append => self.append(&write.entry),
             WriteKind::Replace => self.replace(&write.entry),
-            WriteKind::ReplaceKeepingCopy => {
+            WriteKind::ReplaceKeepingCopy | WriteKind::ReplaceDiverged => {
                 if let Some(copy) = self.keep_copy()? {
                     info!("a forced record replaces this node's; the old state is kept in {}", copy.display());
                 }

@@ -43,7 +43,7 @@ struct Bench<'a> {
 /// The bounds are those for real daemons, with the timeout at one second.
 pub fn measure(nodes: usize, multicast: bool, seed: u64, detail: Detail, mut tell: impl FnMut(Figure)) -> Outcome {
     let layout = Layout { multicast, ..Layout::new(nodes) };
-    conduct(World::new(seed, layout, Wire::default(), File::new(nodes), detail), |world| {
+    conduct(World::new(seed, layout, Wire::default(), File::new(nodes), detail).with_permits(), |world| {
         let (forming, failover) = (3 * SECOND, 1_300 * MILLISECOND);
         let mut bench = Bench { world, tell: &mut tell };
         let (last, minority) = (node(nodes), (1..=nodes * 2 / 5).map(node));

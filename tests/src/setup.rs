@@ -76,6 +76,8 @@ pub struct File {
     pub options: Options,
     pub join_only: bool,
     pub key: Key,
+    /// Of the release that the host runs.
+    pub feature_level: u32,
 }
 
 impl File {
@@ -88,6 +90,7 @@ impl File {
             witnesses: BTreeSet::new(),
             options: Options { token_timeout: Duration::from_secs(1), ..Options::default() },
             join_only: false,
+            feature_level: quorum::FEATURE_LEVEL,
             key: Key::from_material(b"the first key"),
         }
     }
@@ -133,6 +136,7 @@ impl File {
             cluster_name: CLUSTER_NAME.into(),
             key: self.key.clone(),
             join_only: self.join_only,
+            feature_level: self.feature_level,
             port: PORT,
             multicast: layout.multicast.then(|| layout.group()),
             settings: self.settings(id, layout),

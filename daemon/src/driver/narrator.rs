@@ -50,6 +50,10 @@ impl Narrator {
                 let packets = if *count == 1 { "packet" } else { "packets" };
                 warn!(rejection = ?cause, %from, "ignored {count} {packets} from {from}{node}: {}", explain(*cause));
             }
+            Event::Diverged { lost_attrs, revision } => warn!(
+                "this node's history diverged from the cluster's after revision {revision}, and is set aside with \
+                 {lost_attrs} attributes written since"
+            ),
             Event::Notice { warning: true, text } => warn!("{text}"),
             Event::Notice { warning: false, text } => info!("{text}"),
             Event::Answer { .. } | Event::Attr { .. } | Event::Exit(_) => {}

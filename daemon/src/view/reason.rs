@@ -40,6 +40,10 @@ pub fn obstacle(obstacle: &Obstacle) -> Reason {
         }
         Obstacle::SickDisks(ids) => reason("sick_disks", format!("{} cannot write to disk", nodes(ids))),
         Obstacle::JoinOnly => reason("join_only", "this host only joins a running cluster, and has not reached one"),
+        Obstacle::NeedsPermit => reason("needs_permit", "no cluster is founded, and not every listed node is here"),
+        Obstacle::Listening => reason("listening", "listening for a cluster that may be running already"),
+        Obstacle::ClusterExists(id) => reason("cluster_exists", format!("node {id} is in a founded cluster")),
+        Obstacle::Restored(ids) => reason("restored", format!("the state of {} was copied or restored", nodes(ids))),
         Obstacle::Forming => reason("forming", "the ring is being formed"),
         Obstacle::LeaseLapsed => reason("lease_lapsed", "too few of the ring's members have answered lately"),
         Obstacle::NotListed => reason("not_listed", "this node is not one of the cluster's nodes"),
@@ -65,6 +69,7 @@ pub fn absence(absence: Absence, now: BootTime) -> Reason {
         }
         Absence::FoundedApart => reason("founded_apart", "founded apart: it is in another cluster of this name"),
         Absence::ForcedApart => reason("forced_apart", "forced apart: both its side and this one were forced"),
+        Absence::OtherFeatureLevel => reason("other_feature_level", "its release has another feature level"),
         Absence::Removed => reason("removed", "removed from the cluster"),
         Absence::NotListed => reason("not_listed", "not one of the cluster's nodes"),
     }

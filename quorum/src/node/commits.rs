@@ -2,8 +2,8 @@
 
 use super::outbox::Outbox;
 use crate::electorate::Electorate;
-use crate::record::Stamp;
 use crate::rules::Rules;
+use crate::stamp::Stamp;
 use crate::{Event, describe};
 
 pub struct Commits {
@@ -23,8 +23,8 @@ impl Commits {
     }
 
     /// Marks this node's record as committed, and announces what it changed. True if the rules are new.
-    pub fn commit(&mut self, electorate: &mut Electorate, outbox: &mut Outbox) -> bool {
-        electorate.replica.commit().for_each(|event| outbox.event(event));
+    pub fn commit(&mut self, electorate: &mut Electorate, witness: bool, outbox: &mut Outbox) -> bool {
+        electorate.replica.commit().filter(|_| !witness).for_each(|event| outbox.event(event));
         let (rules, stamp) = (electorate.rules(), electorate.replica.stamp());
         if let Some(last) = self.stamp.replace(stamp) {
             let same_history = self.rules.cluster == rules.cluster && self.rules.forced == rules.forced;

@@ -1,12 +1,11 @@
-//! What this host must have on disk before it acts: ring sequences, the length of its promises, and its file's base.
+//! What this host must have on disk before it acts: ring sequences, and the length of its promises.
 
 use totem::{BootTime, RingSeq, Terms, Totem};
 
 use super::view::RingView;
+use crate::Options;
 use crate::electorate::Electorate;
-use crate::replica::Replica;
 use crate::saver::Saver;
-use crate::{Options, Settings, merge};
 
 /// Ring sequences are reserved this far ahead, and again when fewer than half are left.
 const SEQUENCE_BLOCK: u64 = 128;
@@ -74,13 +73,4 @@ fn reserve_sequences(wanted: RingSeq, saver: &mut Saver) {
     if saver.local.reserved < wanted.after(SEQUENCE_BLOCK / 2) {
         saver.local.reserved = wanted.after(SEQUENCE_BLOCK);
     }
-}
-
-/// The base is the file as it was last applied. Where file and record agree, it moves up to them.
-pub fn update_base(file: &Settings, replica: &Replica, saver: &mut Saver) {
-    let base = match replica.record() {
-        Some(record) => merge::follow(saver.base(), file, &record.rules.roll.settings()),
-        None => file.clone(),
-    };
-    saver.set_base(base);
 }

@@ -7,6 +7,7 @@ use totem::{BootTime, RingId, Route};
 use super::outbox::Outbox;
 use super::situation::Situation;
 use crate::electorate::Electorate;
+use crate::host_file::HostFile;
 use crate::message::{Progress, RingMessage, Wishes};
 use crate::saver::Saver;
 use crate::{Config, timing};
@@ -26,7 +27,7 @@ impl Follower {
     }
 
     /// How far this node has got.
-    pub fn progress(&self, config: &Config, electorate: &Electorate, saver: &Saver) -> Progress {
+    pub fn progress(&self, config: &Config, file: &HostFile, electorate: &Electorate, saver: &Saver) -> Progress {
         let voter = electorate.rules().roll.voters.get(&config.id);
         let described = voter.is_some_and(|voter| !voter.spec.addresses.is_empty());
         Progress {
@@ -37,6 +38,9 @@ impl Follower {
             wishes: Wishes { stopping: electorate.stopping, leaving: saver.local.leaving },
             introduction: config.settings.nodes.get(&config.id).filter(|_| !described).cloned(),
             wants_answer: false,
+            disk: saver.local.disk,
+            feature_level: config.feature_level,
+            edits: file.edits().to_vec(),
         }
     }
 

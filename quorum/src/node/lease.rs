@@ -8,7 +8,6 @@ use super::situation::Situation;
 use super::view::RingView;
 use crate::electorate::Electorate;
 use crate::roll::Roll;
-use crate::tally::Tally;
 use crate::{Holders, Lease, timing};
 
 pub struct LeaseTracker {
@@ -82,7 +81,7 @@ impl LeaseTracker {
             until: self.lease.until,
             grace: self.lease.stop_by - self.lease.until,
             leader: view.ring().leader.filter(|_| !totem.has_resigned()),
-            term: view.ring().id.seq.0,
+            term: view.rules().term(view.ring().id.seq),
         }
     }
 
@@ -113,5 +112,5 @@ pub fn would_survive(roll: &Roll, situation: Situation, view: &RingView, totem: 
     }
     let held: Vec<Held> = totem.held().collect();
     let needed_until = situation.now + timing::lease_check_margin(situation.timeout);
-    Tally::new([roll], view.ring().ids()).passes(|at| held[at].until > needed_until)
+    view.tally_of([roll]).passes(|at| held[at].until > needed_until)
 }

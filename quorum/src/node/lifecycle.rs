@@ -5,9 +5,9 @@ use totem::BootTime;
 use super::situation::Situation;
 use super::view::RingView;
 use crate::electorate::Electorate;
-use crate::record::Stamp;
 use crate::rules::Rules;
 use crate::saver::Saver;
+use crate::stamp::Stamp;
 use crate::{Exit, timing};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]

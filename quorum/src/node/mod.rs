@@ -35,11 +35,12 @@ use lifecycle::Lifecycle;
 use notes::Notes;
 use operator::force::{self, Force};
 use operator::leave::Leave;
-use operator::reload::{Plan, Reload};
+use operator::reload::{EditNotice, Plan, Reload};
+use operator::rotation::Rotation;
 use operator::step_down::StepDown;
 use outbox::Outbox;
 use outsiders::Outsiders;
-use reads::{Read, Turn, WaitingReads};
+use reads::{Read, WaitingReads};
 use report::Reporter;
 use sequencer::{Decision, Sequencer};
 use situation::Situation;
@@ -49,15 +50,18 @@ use view::RingView;
 
 use crate::RefusalKind::NoQuorum;
 use crate::card::Verdict;
+use crate::disk::DiskId;
 use crate::electorate::Electorate;
+use crate::host_file::{Base, HostFile};
 use crate::message::{Edit, Message, RingMessage, Work};
-use crate::record::{Record, Stamp, Step};
+use crate::record::{Record, Step};
 use crate::replica::{CatchUp, Replica};
 use crate::roll::Roll;
 use crate::saver::{OnDisk, Saver};
+use crate::stamp::Stamp;
 use crate::{
     Config, Event, Holders, Refusal, Reply, Report, Request, RequestId, Seats, Settings, Status, Stored, Write,
-    describe, writes,
+    WriteKind, describe, writes,
 };
 
 /// One part's work may make another's due, but only a few times over.
@@ -77,6 +81,8 @@ type Started = Result<Option<Reply>, Refusal>;
 /// read after the input arrived, and never goes back.
 pub struct Node {
     config: Config,
+    file: HostFile,
+    edit_notice: EditNotice,
     totem: Totem<Electorate>,
     electorate: Electorate,
     saver: Saver,
@@ -91,6 +97,7 @@ pub struct Node {
     reads: WaitingReads,
     force: Force,
     leave: Leave,
+    rotation: Rotation,
     step_down: StepDown,
     lifecycle: Lifecycle,
     keyring: Keyring,
@@ -103,15 +110,21 @@ pub struct Node {
 
 impl Node {
     pub fn new(config: Config, stored: Stored, seed: Seed, now: BootTime) -> Self {
-        let Stored { local, base, record, .. } = stored;
+        let Stored { mut local, base, record, copied, .. } = stored;
         let file = Roll::seed(&config.settings);
         let horizon = local.horizon.unwrap_or(file.terms());
         let old_promises_end = now + horizon.binds_for();
-        let base = base.filter(|_| record.is_some()).unwrap_or_else(|| config.settings.clone());
+        let base = base.map(|base| Base { settings: base.into(), inherited: local.base_inherited });
+        let host_file =
+            HostFile::new(config.settings.clone(), base.zip(record.as_ref().map(|it| it.rules.roll.settings())));
         let replica = Replica::new(record);
         let on_disk = OnDisk { local, stamp: replica.stamp() };
-        let join_only = config.join_only || local.join_only;
-        let electorate = Electorate::new(&config, join_only, replica, old_promises_end, !seed.0);
+        let mut saver = Saver::new((config.id, config.cluster_name.clone()), on_disk, host_file.base());
+        if local.disk == DiskId::NONE {
+            local.disk = DiskId::draw(&mut fastrand::Rng::with_seed(seed.0.rotate_left(32)));
+        }
+        (saver.local.disk, saver.local.horizon) = (local.disk, Some(horizon));
+        let electorate = Electorate::new(now, &config, &local, replica, old_promises_end, !seed.0);
 
         let roll = &electorate.rules().roll;
         let witness = roll.voters.get(&config.id).or(file.voters.get(&config.id)).is_some_and(|it| it.spec.witness);
@@ -125,7 +138,10 @@ impl Node {
         };
         let totem = Totem::new(setup, now);
         let mut node = Self {
-            saver: Saver::new((config.id, config.cluster_name.clone()), on_disk, base),
+            saver,
+            file: host_file,
+            edit_notice: EditNotice::default(),
+            rotation: Rotation::default(),
             horizon: Horizon::new(now, horizon),
             view: RingView::at_start(now, totem.ring(), electorate.rules()),
             lease: LeaseTracker::new(old_promises_end),
@@ -148,10 +164,11 @@ impl Node {
             totem,
             electorate,
         };
-        node.saver.local.horizon = Some(horizon);
         node.keyring.install(&node.electorate.replica, &mut node.totem);
         node.rules_changed(now);
-        node.update_base();
+        if copied && node.electorate.rules().founded {
+            node.outbox.warn("the state was copied or restored, so this node has no vote until the others confirm it");
+        }
         if local.removed {
             node.handle_removal(now);
         }
@@ -202,6 +219,12 @@ impl Node {
     /// Begins a clean stop, which ends in `Event::Exit`.
     pub fn handle_stop(&mut self, now: BootTime) {
         self.input(now, |node| node.lifecycle.begin_stop(node.situation(now), &mut node.electorate));
+    }
+
+    /// This host's file as it is now; `None` if it cannot be used. The caller reads it after each `Event::Settings`,
+    /// and when it changes. Only a start or a reload takes it into use.
+    pub fn handle_file(&mut self, now: BootTime, file: Option<Settings>) {
+        self.input(now, |node| node.change_file(|host_file| host_file.read(file)));
     }
 
     /// What one of `host_names` resolves to now.
@@ -277,7 +300,7 @@ impl Node {
 
     fn reporter(&self, now: BootTime) -> Reporter<'_> {
         let Self { view, lease, electorate, saver, totem, .. } = self;
-        Reporter { situation: self.situation(now), file: &self.config.settings, view, lease, electorate, saver, totem }
+        Reporter { situation: self.situation(now), file: &self.file, view, lease, electorate, saver, totem }
     }
 
     fn is_quorate(&self, now: BootTime) -> bool {
@@ -336,6 +359,7 @@ impl Node {
             self.follower.deadline(),
             self.submissions.deadline(),
             self.reads.deadline().min(self.force.deadline()).min(self.leave.deadline()).min(self.step_down.deadline()),
+            self.rotation.deadline().min(self.electorate.listening.deadline()),
             self.lifecycle.deadline(self.lease.holders_stop_by(), &self.saver),
             self.lease.until(),
             self.electorate.forgetful_until,
@@ -348,6 +372,9 @@ impl Node {
     }
 
     fn tend_requests(&mut self, now: BootTime) {
+        if let Some((id, key)) = self.rotation.poll(self.situation(now), self.view.rules(), &mut self.outbox) {
+            self.submit(now, id, Work::RotateKey(key));
+        }
         self.send_batch(now);
         self.tend_force(now);
         let situation = self.situation(now);
@@ -390,6 +417,7 @@ impl Node {
             self.electorate.forgetful_until = BootTime(0);
             self.totem.reconsider(now);
         }
+        self.outsiders.listen(now, &self.view, &mut self.electorate, &mut self.totem);
         self.keyring.follow_peers(&self.electorate.replica, &mut self.totem);
     }
 
@@ -404,6 +432,9 @@ impl Node {
             totem::Event::Message { from, message } => self.handle_message(now, from, message),
             totem::Event::Stalled(span) => {
                 self.sequencer.iter_mut().for_each(|sequencer| sequencer.excuse(span));
+                if self.electorate.listening.is_unfinished() {
+                    self.electorate.listening.begin_again(now);
+                }
                 self.outbox.event(Event::Stalled(span));
             }
             totem::Event::Rejected(totem::Rejected { cause, from, claimed_id, count }) => {
@@ -414,6 +445,7 @@ impl Node {
 
     fn enter_ring(&mut self, now: BootTime, ring: &Arc<Ring>, verdict: Verdict) {
         self.view.enter(now, ring, verdict, self.electorate.rules());
+        self.electorate.passing_ring = self.view.passes().then(|| ring.clone());
         if self.view.passes() {
             self.horizon.end_restart_wait(&self.view, &self.saver, &mut self.electorate, &mut self.totem);
             self.electorate.leader = ring.leader.map(|leader| (ring.id.seq.0, leader)).or(self.electorate.leader);
@@ -442,10 +474,11 @@ impl Node {
     fn handle_message(&mut self, now: BootTime, from: NodeId, message: Message) {
         match message {
             Message::AskRules => {
-                self.outbox.send(vec![from], Route::AllLinks, Message::Rules(self.electorate.rules().clone()));
+                let marks = self.electorate.replica.record().map(|it| it.high_water.clone()).unwrap_or_default();
+                self.outbox.send(vec![from], Route::AllLinks, Message::Rules(self.electorate.rules().clone(), marks));
             }
-            Message::Rules(rules) => {
-                self.electorate.learn_rules(rules);
+            Message::Rules(rules, marks) => {
+                self.electorate.learn_rules(rules, marks);
                 self.totem.reconsider(now);
             }
             Message::Removed { cluster, stamp } => {
@@ -473,11 +506,15 @@ impl Node {
                 }
             }
             RingMessage::Progress(progress) => {
-                if progress.on_disk.is_of(ring) {
-                    self.electorate.reported_on_disk.insert(from.id, (from.incarnation, progress.on_disk));
-                }
+                let situation = self.situation(now);
                 if let Some(sequencer) = &mut self.sequencer {
-                    sequencer.handle_progress(now, position, progress, &self.electorate.replica, &mut self.outbox);
+                    sequencer.handle_progress(
+                        situation,
+                        position,
+                        progress,
+                        &self.electorate.replica,
+                        &mut self.outbox,
+                    );
                 }
             }
             RingMessage::Fetch { have } => {
@@ -511,10 +548,13 @@ impl Node {
         if self.lifecycle.has_ended() {
             return Err(NoQuorum.because("the daemon is stopping"));
         }
-        let situation = self.situation(now);
+        let (situation, witness) = (self.situation(now), self.totem.me().witness);
+        if witness {
+            operator::check_for_witness(&request)?;
+        }
         let work = match request {
             Request::Write(write) => writes::check_size(&write).map(|()| Work::Writes(vec![write]))?,
-            Request::RotateKey(key) => Work::RotateKey(key),
+            Request::RotateKey(key) => return self.rotation.start(id, key, situation).map(|()| None),
             Request::Add { id, spec } => Work::Edit(Edit::Add { id, spec }),
             Request::Remove { id } => Work::Edit(operator::removal(id, self.view.rules())?),
             Request::SetVotes { id, votes } => Work::Edit(Edit::Votes { id, votes }),
@@ -523,10 +563,11 @@ impl Node {
             }
             Request::SetExpectedVotes { votes, .. } => Work::Edit(Edit::ExpectedVotes(votes)),
             Request::Reload { settings, dry_run, by_signal } => {
-                let reload = Reload { base: self.saver.base(), file: &settings, dry_run, by_signal };
+                self.change_file(|file| file.read(Some(settings)));
+                let reload = Reload { file: &self.file, dry_run, by_signal, witness };
                 let plan = reload.plan(situation, &self.view, &self.electorate.replica)?;
                 if !dry_run {
-                    self.use_file(now, settings);
+                    self.use_file(now, by_signal && !witness);
                 }
                 match plan {
                     Plan::Submit(edit) => Work::Edit(edit),
@@ -544,6 +585,11 @@ impl Node {
                 self.step_down.start(id, situation, &self.view)?;
                 self.electorate.deposes = self.step_down.deposes();
                 return Ok(None);
+            }
+            Request::Found => {
+                let reply = operator::found(&mut self.electorate, &mut self.saver)?;
+                self.totem.ask_for_new_ring(now, &self.electorate);
+                return Ok(Some(reply));
             }
             Request::Unblock => {
                 self.totem.reconsider(now);
@@ -572,9 +618,9 @@ impl Node {
     fn run_sequencer(&mut self, now: BootTime) {
         loop {
             let situation = self.situation(now);
-            let Self { sequencer: Some(sequencer), view, keyring, totem, electorate, .. } = self else { return };
-            let own = self.follower.progress(&self.config, electorate, &self.saver);
-            let inputs = sequencer::Inputs { situation, view, replica: &electorate.replica, keyring, totem };
+            let Self { sequencer: Some(sequencer), view, keyring, file, totem, electorate, .. } = self else { return };
+            let own = self.follower.progress(&self.config, file, electorate, &self.saver);
+            let inputs = sequencer::Inputs { situation, view, replica: &electorate.replica, keyring, file, totem };
             let decision = sequencer.poll(&inputs, own, &mut self.outbox);
             self.flush(now);
             match decision {
@@ -628,7 +674,7 @@ impl Node {
         }
         self.saver.add_step(step);
         if step.stamp.epoch > step.base.epoch {
-            self.saver.replace_all(true);
+            self.saver.replace_all(WriteKind::ReplaceKeepingCopy);
         }
         if step.keys.is_some() {
             self.keyring.install(&self.electorate.replica, &mut self.totem);
@@ -641,7 +687,7 @@ impl Node {
     /// 6. A follower tells the sequencer what it has applied, and what it has on disk.
     fn report_progress(&mut self, now: BootTime) {
         let (situation, replica) = (self.situation(now), &self.electorate.replica);
-        let progress = self.follower.progress(&self.config, &self.electorate, &self.saver);
+        let progress = self.follower.progress(&self.config, &self.file, &self.electorate, &self.saver);
         let awaits_reply = !situation.adopted || !replica.is_committed() || self.lifecycle.is_handing_on();
         self.follower.report(situation, self.view.ring().id, progress, awaits_reply, &mut self.outbox);
         self.flush(now);
@@ -653,9 +699,11 @@ impl Node {
         if committed != Some(replica.stamp()) || replica.is_committed() || !replica.stamp().is_of(self.view.ring().id) {
             return;
         }
-        if self.commits.commit(&mut self.electorate, &mut self.outbox) {
-            self.update_base();
+        if self.commits.commit(&mut self.electorate, self.totem.me().witness, &mut self.outbox) {
+            let settings = self.electorate.rules().roll.settings();
+            self.change_file(|file| file.record_committed(settings));
         }
+        self.edit_notice.tell(&self.file, &self.electorate.rules().roll, &mut self.outbox);
         let (me, rules) = (self.totem.me(), self.electorate.rules());
         self.submissions.handle_commit(me, &self.electorate.replica, &mut self.outbox);
         self.reads.handle_commit(&self.electorate.replica, &mut self.outbox);
@@ -669,12 +717,14 @@ impl Node {
     // The other ways in which the record is read or changed.
 
     fn start_read(&mut self, situation: Situation, read: Read, stale: bool) -> Started {
-        match reads::turn(&read, stale, self.totem.me().witness, situation, &self.electorate.replica)? {
-            Turn::Now => read.answer(&self.electorate.replica, &mut self.outbox),
-            Turn::AfterCommit => self.reads.push(read, situation)?,
-            Turn::AfterBarrier => self.submissions.push_barrier(read)?,
+        self.reads.start(read, stale, situation, &self.electorate.replica, &mut self.outbox).map(|()| None)
+    }
+
+    /// For a request that has waited.
+    fn submit(&mut self, now: BootTime, id: RequestId, work: Work) {
+        if let Err(refusal) = self.submissions.push_change(id, work, self.situation(now)) {
+            self.outbox.answer(id, Err(refusal));
         }
-        Ok(None)
     }
 
     /// The newest record, for a sequencer that lacks it or a node that is about to use force.
@@ -688,7 +738,13 @@ impl Node {
 
     fn replace_record(&mut self, now: BootTime, record: Record) {
         let replica = &mut self.electorate.replica;
-        self.saver.replace_all(replica.record().is_some() && record.stamp.epoch > replica.stamp().epoch);
+        let divergence = replica.divergence_from(&record);
+        self.saver.replace_all(match replica.record() {
+            Some(_) if divergence.is_some() => WriteKind::ReplaceDiverged,
+            Some(own) if record.stamp.epoch > own.stamp.epoch => WriteKind::ReplaceKeepingCopy,
+            Some(_) | None => WriteKind::Replace,
+        });
+        divergence.into_iter().for_each(|event| self.outbox.event(event));
         replica.replace(record);
         self.keyring.install(replica, &mut self.totem);
         self.rules_changed(now);
@@ -699,13 +755,10 @@ impl Node {
             return;
         }
         let situation = self.situation(now);
-        match self.force.tend(situation, &self.view, &mut self.electorate, &mut self.outbox) {
+        match self.force.tend(situation, &self.view, self.saver.local.was_reset, &mut self.electorate, &mut self.outbox)
+        {
             None => {}
-            Some(force::Action::Submit(id, edit)) => {
-                if let Err(refusal) = self.submissions.push_change(id, Work::Edit(edit), situation) {
-                    self.outbox.answer(id, Err(refusal));
-                }
-            }
+            Some(force::Action::Submit(id, edit)) => self.submit(now, id, Work::Edit(edit)),
             Some(force::Action::Rewrite { stamp, rules, changes }) => {
                 match self.electorate.replica.record().map(|record| record.stamp) {
                     Some(base) => {
@@ -720,17 +773,25 @@ impl Node {
         }
     }
 
-    fn use_file(&mut self, now: BootTime, file: Settings) {
-        self.electorate.set_file(&file);
-        self.config.settings = file;
+    fn change_file(&mut self, change: impl FnOnce(&mut HostFile)) {
+        change(&mut self.file);
+        self.saver.set_base(self.file.base());
+    }
+
+    /// Takes the file that was last read into use.
+    fn use_file(&mut self, now: BootTime, by_signal: bool) {
+        self.change_file(|file| file.load(by_signal));
+        self.config.settings = self.file.current().clone();
+        self.electorate.set_file(&self.config.settings);
         self.rules_changed(now);
-        if self.electorate.replica.record().is_none() || self.electorate.replica.is_committed() {
-            self.update_base();
-        }
         self.totem.reconsider(now);
     }
 
     fn rules_changed(&mut self, now: BootTime) {
+        if self.electorate.rules().founded {
+            (self.saver.local.permit, self.saver.local.was_reset) = (false, false);
+        }
+        self.electorate.compare_file_with_record();
         self.recount(now);
         self.install_addresses(now);
     }
@@ -738,10 +799,6 @@ impl Node {
     fn install_addresses(&mut self, now: BootTime) {
         let table = self.addresses.refresh(self.electorate.rules(), &self.config, &mut self.outbox);
         self.totem.set_addresses(now, table);
-    }
-
-    fn update_base(&mut self) {
-        durable::update_base(&self.config.settings, &self.electorate.replica, &mut self.saver);
     }
 
     fn handle_removal(&mut self, now: BootTime) {

@@ -8,6 +8,7 @@ use crate::electorate::Electorate;
 use crate::message::{Message, RingMessage};
 use crate::{Answer, Event, RequestId};
 
+#[expect(clippy::large_enum_variant, reason = "nearly all are messages, and a box would cost each an allocation")]
 enum Command {
     Send(Vec<NodeId>, Route, Message),
     Shun(NodeId),

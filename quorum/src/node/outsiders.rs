@@ -1,21 +1,56 @@
-//! What is said to nodes outside the ring: asking for the rules to judge them by, and telling the removed.
+//! Nodes outside the ring: listening for them, asking for the rules to judge them by, and telling the removed.
 
-use totem::{BootTime, Route};
+use totem::{BootTime, NodeId, Rejection, Route, Totem};
 
 use super::outbox::Outbox;
 use super::situation::Situation;
+use super::view::RingView;
 use crate::electorate::Electorate;
 use crate::message::Message;
-use crate::timing;
+use crate::rules::Rules;
+use crate::{Obstacle, timing};
 
 #[derive(Default)]
 pub struct Outsiders {
     /// The fingerprint of the rules last asked for, and when they may be asked for again.
     rules_asked: u64,
     ask_again_at: BootTime,
+    /// Whether a founded record was heard of, when this last looked.
+    heard: bool,
+}
+
+/// A caller that may be in a founded cluster, though its record cannot be seen: it has another key or version, or it
+/// is unknown here and cannot hear this node.
+pub fn unreadable_caller(now: BootTime, rules: &Rules, totem: &Totem<Electorate>) -> Option<NodeId> {
+    let ignored = totem.ignored(now).into_iter();
+    let mut foreign = ignored.filter(|it| matches!(it.cause, Rejection::WrongKey | Rejection::WrongVersion));
+    let is_unknown = |id: &NodeId| !rules.counts_on(*id) && !totem.ring().contains(*id) && totem.card_of(*id).is_none();
+    foreign.find_map(|it| it.claimed_id).or_else(|| totem.contacts().filter(|_| !rules.founded).find(is_unknown))
 }
 
 impl Outsiders {
+    /// Ends the listening after a start, and has rings judged again when what was heard has changed.
+    pub fn listen(
+        &mut self,
+        now: BootTime,
+        view: &RingView,
+        electorate: &mut Electorate,
+        totem: &mut Totem<Electorate>,
+    ) {
+        if electorate.listening.is_due_to_end(now) && unreadable_caller(now, electorate.rules(), totem).is_some() {
+            electorate.listening.begin_again(now);
+        }
+        if electorate.listening.expire(now) && !view.passes() {
+            totem.reconsider(now);
+        }
+        let heard = electorate.heard().is_some();
+        let explains = matches!(view.verdict().obstacle, Some(Obstacle::ClusterExists(_)));
+        // Only a new verdict tells the other members that the cause is gone.
+        if std::mem::replace(&mut self.heard, heard) && !heard && explains {
+            totem.ask_for_new_ring(now, electorate);
+        }
+    }
+
     /// Sends what the electorate found wanting while it judged possible rings.
     pub fn tend(&mut self, situation: Situation, electorate: &mut Electorate, outbox: &mut Outbox) {
         if let Some((holder, rules)) = electorate.wanted_rules.take()

@@ -19,7 +19,7 @@ pub struct Read {
 }
 
 impl Read {
-    pub fn answer(self, replica: &Replica, outbox: &mut Outbox) {
+    fn answer(self, replica: &Replica, outbox: &mut Outbox) {
         let attrs = replica.record().map(|record| &record.attrs);
         let reply = match &self.key {
             Some(key) => Reply::Attr(attrs.and_then(|attrs| attrs.get(key)).cloned()),
@@ -29,27 +29,18 @@ impl Read {
     }
 }
 
-/// When a read may be answered.
-pub enum Turn {
-    Now,
-    /// An uncommitted step touches what it reads.
-    AfterCommit,
-    /// Steps commit without witnesses, so a witness must first see an empty batch of its own committed.
-    AfterBarrier,
-}
-
-pub fn turn(read: &Read, stale: bool, witness: bool, situation: Situation, replica: &Replica) -> Result<Turn, Refusal> {
+/// False if it must wait for the commit of a step that touches what it reads.
+fn may_answer(read: &Read, stale: bool, situation: Situation, replica: &Replica) -> Result<bool, Refusal> {
     if !stale && !situation.quorate {
         return Err(
             NoQuorum.because("this node has no quorum, so its copy may be old; ask for a stale read to see it anyway")
         );
     }
     // No step commits before every full member has applied it, so a copy with nothing in doubt is the newest.
-    if stale || (!witness && situation.adopted && !replica.is_in_doubt(read.key.as_deref())) {
-        return Ok(Turn::Now);
+    if stale || (situation.adopted && !replica.is_in_doubt(read.key.as_deref())) {
+        return Ok(true);
     }
-    situation.check_changeable()?;
-    Ok(if witness { Turn::AfterBarrier } else { Turn::AfterCommit })
+    situation.check_changeable().map(|()| false)
 }
 
 /// The reads that wait for a commit, each with the time at which it gives up.
@@ -59,7 +50,18 @@ pub struct WaitingReads {
 }
 
 impl WaitingReads {
-    pub fn push(&mut self, read: Read, situation: Situation) -> Result<(), Refusal> {
+    pub fn start(
+        &mut self,
+        read: Read,
+        stale: bool,
+        situation: Situation,
+        replica: &Replica,
+        outbox: &mut Outbox,
+    ) -> Result<(), Refusal> {
+        if may_answer(&read, stale, situation, replica)? {
+            read.answer(replica, outbox);
+            return Ok(());
+        }
         if self.queue.len() >= MAX_WAITING {
             return Err(Busy.because("too many reads are waiting; try again"));
         }

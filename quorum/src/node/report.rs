@@ -5,20 +5,21 @@ use std::collections::BTreeSet;
 use totem::{KeyId, NodeId, Sighting, Totem};
 
 use super::lease::LeaseTracker;
+use super::outsiders::unreadable_caller;
 use super::situation::Situation;
 use super::view::RingView;
-use crate::describe::{file_differences, list};
+use crate::describe::{self, file_differences, list};
 use crate::electorate::Electorate;
+use crate::host_file::{HostFile, Support};
 use crate::message::{Progress, Wishes};
 use crate::roll::Roll;
 use crate::saver::Saver;
-use crate::tally::Tally;
-use crate::{Absence, NodeReport, Obstacle, Report, Seats, Settings, Status, upkeep};
+use crate::{Absence, NodeReport, Obstacle, Report, Seats, Status, upkeep};
 
 /// What a report is read from.
 pub struct Reporter<'a> {
     pub situation: Situation,
-    pub file: &'a Settings,
+    pub file: &'a HostFile,
     pub view: &'a RingView,
     pub lease: &'a LeaseTracker,
     pub electorate: &'a Electorate,
@@ -29,7 +30,9 @@ pub struct Reporter<'a> {
 impl Reporter<'_> {
     pub fn report(&self, status: Status, key: KeyId) -> Report {
         let (rules, record) = (self.view.rules(), self.electorate.replica.record());
-        let (roll, file, now) = (&rules.roll, self.file, self.situation.now);
+        let (roll, file, now) = (&rules.roll, self.file.current(), self.situation.now);
+        let sick = self.sick_disks();
+        let is_sound = |at: usize| !sick.contains(&self.view.ring().members[at].id);
         let known = |id: &NodeId| {
             !rules.removed.contains(id) || self.totem.card_of(*id).is_some() || file.nodes.contains_key(id)
         };
@@ -42,8 +45,12 @@ impl Reporter<'_> {
             wait_for_all: roll.waits_for_all(),
             tie_breaker: roll.tie_breaker,
             empty_seats: roll.empty_seats,
-            spare_votes: if status.lease.is_some() { status.total_votes.saturating_sub(status.quorum) } else { 0 },
-            nodes: ids.into_iter().map(|id| self.node_report(id)).collect(),
+            spare_votes: if status.lease.is_some() { self.view.tally().spare_votes(is_sound) } else { 0 },
+            unused_id: unused_id(ids.iter().chain(&rules.removed).chain(file.nodes.keys()).copied().collect()),
+            nodes: ids.into_iter().map(|id| self.node_report(id, sick.contains(&id))).collect(),
+            pending_edit: self.pending_edit(),
+            permit: self.saver.local.permit,
+            feature_level: rules.feature_level,
             cuts: self.totem.cuts().to_vec(),
             ignored: self.totem.ignored(now),
             changing: rules.next.is_some(),
@@ -67,30 +74,52 @@ impl Reporter<'_> {
             _ if self.situation.quorate => return None,
             _ if self.situation.withdrawn => Obstacle::Stopping,
             Some(_) if alone && self.electorate.is_shut_out() => Obstacle::NotListed,
-            Some(Obstacle::Forming | Obstacle::TooFewVotes { .. })
-                if alone && !rules.founded && self.electorate.joins_only() =>
-            {
-                Obstacle::JoinOnly
+            Some(sick @ Obstacle::SickDisks(_)) => sick.clone(),
+            Some(_) if alone => {
+                self.with_callers(self.electorate.obstacle_alone(now, self.totem.me()).unwrap_or(Obstacle::Forming))
             }
-            Some(Obstacle::Forming)
-                if alone && rules.roll.waits_for_all() && rules.roll.voters.len() > 1 && !self.electorate.unblocked =>
-            {
-                Obstacle::WaitForAll
-            }
-            Some(Obstacle::Forming) if alone && now < self.electorate.forgetful_until => {
-                Obstacle::JustStarted(vec![me])
-            }
-            Some(obstacle) => obstacle.clone(),
+            Some(obstacle) => self.with_callers(obstacle.clone()),
             None if !rules.founded => Obstacle::Forming,
             None if !rules.counts_on(me) => Obstacle::NotListed,
             None if self.lease.is_awaited(now, self.view, self.situation.timeout) => Obstacle::Forming,
+            None if !self.view.is_bound(me) && self.sick_disks().contains(&me) => Obstacle::SickDisks(vec![me]),
+            None if !self.view.is_bound(me) => Obstacle::Forming,
             None => Obstacle::LeaseLapsed,
         })
     }
 
-    fn node_report(&self, id: NodeId) -> NodeReport {
+    /// Nobody is to be sent to found a cluster while this node hears one.
+    fn with_callers(&self, obstacle: Obstacle) -> Obstacle {
+        let unreadable = || unreadable_caller(self.situation.now, self.electorate.rules(), self.totem);
+        match obstacle {
+            Obstacle::NeedsPermit | Obstacle::Listening => self
+                .electorate
+                .heard()
+                .map(|(_, peer)| peer)
+                .or_else(unreadable)
+                .map_or(obstacle, Obstacle::ClusterExists),
+            other => other,
+        }
+    }
+
+    fn sick_disks(&self) -> Vec<NodeId> {
+        let mut sick = self.totem.sick_disks();
+        sick.retain(|id| *id != self.view.me());
+        sick.extend(self.saver.is_sick(self.situation.now, self.totem.timeout()).then_some(self.view.me()));
+        sick
+    }
+
+    fn pending_edit(&self) -> Vec<String> {
+        let roll = &self.electorate.rules().roll;
+        match self.file.edits() {
+            [] => Vec::new(),
+            _ => describe::edit(roll, &self.file.applied(&roll.settings(), |_, how| how != Support::Inherited)),
+        }
+    }
+
+    fn node_report(&self, id: NodeId, disk_sick: bool) -> NodeReport {
         let voter = self.view.rules().rolls().find_map(|roll| roll.voters.get(&id));
-        let spec = voter.map(|voter| &voter.spec).or(self.file.nodes.get(&id));
+        let spec = voter.map(|voter| &voter.spec).or(self.file.current().nodes.get(&id));
         let absence = (!self.view.ring().contains(id)).then(|| self.absence(id));
         NodeReport {
             id,
@@ -99,6 +128,7 @@ impl Reporter<'_> {
             suspended: voter.is_some_and(|voter| voter.suspended),
             absence,
             stateless: self.is_stateless(id, absence),
+            disk_sick,
             links: self.totem.links(id),
         }
     }
@@ -106,7 +136,12 @@ impl Reporter<'_> {
     fn is_stateless(&self, id: NodeId, absence: Option<Absence>) -> bool {
         let verdict = self.view.verdict();
         match absence {
-            None => verdict.obstacle != Some(Obstacle::JoinOnly) && verdict.stateless.contains(&id),
+            None => match &verdict.obstacle {
+                Some(Obstacle::NoState(ids) | Obstacle::Restored(ids)) => ids.contains(&id),
+                _ if !self.view.rules().founded => false,
+                Some(_) => verdict.stateless.contains(&id) || verdict.unbound.iter().any(|(other, _)| *other == id),
+                None => self.view.rules().roll.voters.contains_key(&id) && !self.view.is_bound(id),
+            },
             Some(Absence::InAnotherRing { .. } | Absence::Lossy | Absence::BackingOff { .. }) => {
                 self.view.rules().founded && self.totem.card_of(id).is_some_and(|card| !card.founded)
             }
@@ -159,24 +194,30 @@ impl Reporter<'_> {
         }
     }
 
-    /// Whether the members that answer would still have quorum after these had stopped cleanly.
+    /// Whether the members that answer, and whose disks work, would still have quorum after these had stopped cleanly.
     pub fn outlasts(&self, stopped: &[NodeId]) -> bool {
         if !self.situation.quorate || self.situation.frozen {
             return false;
         }
-        let now = self.situation.now;
-        let answering =
-            self.view.ring().ids().enumerate().filter(|(position, _)| self.totem.is_answering(now, *position));
-        let staying: Vec<NodeId> = answering.map(|(_, id)| id).filter(|id| !stopped.contains(id)).collect();
-        // Nothing can be handed on while a member is silent, since a change needs them all.
-        let all_answer = (0..self.view.ring().members.len()).all(|position| self.totem.is_answering(now, position));
-        if all_answer && self.view.rules().next.is_none() {
+        let (members, sick) = (&self.view.ring().members, self.sick_disks());
+        let answers = |at: usize| self.totem.is_answering(self.situation.now, at);
+        let works = |at: usize| answers(at) && !sick.contains(&members[at].id);
+        let stays = |at: usize| works(at) && !stopped.contains(&members[at].id);
+        // To hand anything on takes a change, which every member must apply and enough of them store.
+        if (0..members.len()).all(answers) && self.view.tally().commits(works) && self.view.rules().next.is_none() {
             let roll = self.roll_after(stopped, Wishes { stopping: true, leaving: false });
-            Tally::new([&roll], staying.iter().copied()).passes(|_| true)
+            self.view.tally_of([&roll]).passes(stays)
         } else {
-            self.view.rules().tally(staying.iter().copied()).passes(|_| true)
+            self.view.tally().passes(stays)
         }
     }
+}
+
+/// One above the highest, or if there is none above it the lowest that is free.
+fn unused_id(used: BTreeSet<NodeId>) -> NodeId {
+    let above = used.last().and_then(|highest| highest.get().checked_add(1));
+    let mut free = above.into_iter().chain(1..).filter_map(NodeId::new).filter(|id| !used.contains(id));
+    free.next().expect("there are more ids than nodes")
 }
 
 /// What a set of nodes must pass: one roll, or during a change the old and the new.

@@ -5,7 +5,6 @@ use std::collections::VecDeque;
 use totem::{BootTime, Member, Route};
 
 use super::outbox::Outbox;
-use super::reads::Read;
 use super::situation::Situation;
 use crate::RefusalKind::{Busy, NoQuorum, Unknown};
 use crate::message::{Batch, Work};
@@ -18,16 +17,9 @@ const MAX_QUEUED_BYTES: usize = 32 << 20;
 const BATCH_REQUESTS: usize = 1024;
 const BATCH_BYTES: usize = 512 << 10;
 
-/// Who waits for a piece of work.
-enum Requester {
-    Change(RequestId),
-    /// A read that must follow a barrier.
-    Read(Read),
-}
-
 struct InFlight {
     batch: Batch,
-    requesters: Vec<Requester>,
+    requesters: Vec<RequestId>,
     gives_up_at: BootTime,
     /// `None` until it has been sent in this ring.
     resend_at: Option<BootTime>,
@@ -35,7 +27,7 @@ struct InFlight {
 
 #[derive(Default)]
 pub struct Submissions {
-    queue: VecDeque<(Requester, Work)>,
+    queue: VecDeque<(RequestId, Work)>,
     queued_bytes: usize,
     in_flight: Option<InFlight>,
     last_batch: u64,
@@ -44,19 +36,11 @@ pub struct Submissions {
 impl Submissions {
     pub fn push_change(&mut self, id: RequestId, work: Work, situation: Situation) -> Result<(), Refusal> {
         situation.check_changeable()?;
-        self.push(Requester::Change(id), work)
-    }
-
-    pub fn push_barrier(&mut self, read: Read) -> Result<(), Refusal> {
-        self.push(Requester::Read(read), Work::Writes(Vec::new()))
-    }
-
-    fn push(&mut self, requester: Requester, work: Work) -> Result<(), Refusal> {
         if self.queue.len() >= MAX_QUEUED || self.queued_bytes >= MAX_QUEUED_BYTES {
             return Err(Busy.because("too many changes are waiting; try again"));
         }
         self.queued_bytes += weight(&work);
-        self.queue.push_back((requester, work));
+        self.queue.push_back((id, work));
         Ok(())
     }
 
@@ -109,12 +93,7 @@ impl Submissions {
         let Some(receipt) = record.receipts.get(&me.id).filter(|it| it.incarnation == me.incarnation) else { return };
         let Some(done) = self.in_flight.take_if(|it| is_complete(&it.batch, receipt, record)) else { return };
         let mut outcomes = receipt.outcomes.iter().cloned();
-        for requester in done.requesters {
-            match requester {
-                Requester::Read(read) => read.answer(replica, outbox),
-                Requester::Change(id) => outbox.answer(id, answer(outcomes.next())),
-            }
-        }
+        done.requesters.into_iter().for_each(|id| outbox.answer(id, answer(outcomes.next())));
     }
 
     /// A change that was sent may yet take effect, which `cause` explains. The rest get `refusal`.
@@ -122,12 +101,8 @@ impl Submissions {
         let unknown =
             Unknown.because(format!("{cause}; the change may yet take effect, so check before you repeat it"));
         let sent = self.in_flight.take().into_iter().flat_map(|it| it.requesters).map(|it| (it, &unknown));
-        for (requester, for_change) in sent.chain(self.queue.drain(..).map(|(it, _)| (it, refusal))) {
-            match requester {
-                Requester::Change(id) => outbox.answer(id, Err(for_change.clone())),
-                Requester::Read(read) => outbox.answer(read.id, Err(refusal.clone())),
-            }
-        }
+        let all = sent.chain(self.queue.drain(..).map(|(id, _)| (id, refusal)));
+        all.for_each(|(id, refusal)| outbox.answer(id, Err(refusal.clone())));
         self.queued_bytes = 0;
     }
 

@@ -7,10 +7,10 @@ use totem::{BootTime, NodeId, Ring};
 use crate::card::Verdict;
 use crate::electorate::Electorate;
 use crate::message::Edit;
-use crate::record::Stamp;
 use crate::replica::Replica;
 use crate::roll::Roll;
 use crate::rules::Rules;
+use crate::stamp::Stamp;
 use crate::tally::Tally;
 use crate::{Lease, Obstacle, Refusal, Status, edit};
 
@@ -40,13 +40,14 @@ impl RingView {
     pub fn at_start(now: BootTime, ring: &Arc<Ring>, rules: &Rules) -> Self {
         let me = ring.id.representative;
         let verdict = Verdict {
-            obstacle: Some(rules.tally(ring.ids()).shortfall(|_| true).unwrap_or(Obstacle::Forming)),
+            obstacle: Some(Obstacle::Forming),
             source: me,
             stamp: Stamp::default(),
             refused: Vec::new(),
             rules: None,
             stateless: Vec::new(),
             claimed_votes: 0,
+            unbound: Vec::new(),
         };
         Self { me, ring: ring.clone(), entered_at: now, verdict, rules: rules.clone(), count: Count::default() }
     }
@@ -67,14 +68,16 @@ impl RingView {
         }
         let (ring, rules, roll) = (&self.ring, &self.rules, &self.rules.roll);
         let named: u32 = ring.ids().map(|id| roll.votes_of(id)).fold(0, u32::saturating_add);
-        let tally = rules.tally(ring.ids());
+        let tally = self.tally_of(rules.rolls());
+        // A later ring that finds no host on this voter's bound disk must be able to tell that it may have a lease.
+        let known = rules.departing.contains(&self.me) || self.is_bound(self.me);
         // A lone `two_node` founder can commit nothing, and has waived what the wait is for.
         let lone_founder = roll.is_two_node() && (ring.members.len() == 1 || self.count.entitled);
         self.count = Count {
             expected_votes: roll.expected_votes(),
             total_votes: if rules.founded || roll.listed { named } else { named.max(self.verdict.claimed_votes) },
             quorum: roll.bar().quorum(),
-            entitled: self.passes() && (rules.founded || lone_founder) && rules.counts_on(self.me),
+            entitled: self.passes() && (rules.founded || lone_founder) && known,
             passes_alone: self.passes() && tally.passes(|at| ring.members[at].id == self.me),
             can_commit: self.passes() && tally.commits(|_| true),
             tally,
@@ -104,6 +107,16 @@ impl RingView {
 
     pub fn tally(&self) -> &Tally {
         &self.count.tally
+    }
+
+    /// This ring's members under other rolls.
+    pub fn tally_of<'a>(&self, rolls: impl IntoIterator<Item = &'a Roll>) -> Tally {
+        Tally::new(rolls, self.ring.ids(), &self.verdict.unbound)
+    }
+
+    /// Whether that member is a voter, on the disk that the record binds.
+    pub fn is_bound(&self, id: NodeId) -> bool {
+        self.rules.roll.binds_member(id, &self.verdict.unbound)
     }
 
     /// Whether the ring was judged to have the votes for quorum.

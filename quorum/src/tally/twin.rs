@@ -4,6 +4,7 @@ use fastrand::Rng;
 use totem::{BootTime, Held, NodeId};
 
 use super::Tally;
+use crate::disk::DiskId;
 use crate::roll::{Roll, Voter};
 use crate::{NodeSpec, Options, TieBreaker};
 
@@ -21,6 +22,7 @@ fn draw_roll(rng: &mut Rng) -> Roll {
         voters: Default::default(),
         empty_seats: rng.u32(..8).saturating_sub(5),
         tie_breaker: None,
+        disks: Default::default(),
     };
     for id in ids() {
         let spec = NodeSpec { votes: [0, 1, 1, 1, 2, 5][rng.usize(..6)], ..NodeSpec::default() };
@@ -64,7 +66,7 @@ fn for_many_records(check: impl Fn(&[Roll], &Tally, &mut Rng)) {
     for seed in 0..1000 {
         let mut rng = Rng::with_seed(seed);
         let rolls: Vec<Roll> = (0..rng.usize(1..=2)).map(|_| draw_roll(&mut rng)).collect();
-        check(&rolls, &Tally::new(&rolls, ids()), &mut rng);
+        check(&rolls, &Tally::by_id(&rolls, ids()), &mut rng);
     }
 }
 
@@ -101,4 +103,20 @@ fn the_lease_is_that_of_the_longest_lasting_subset_that_passes() {
         let held: Vec<Held> = ends.iter().map(|&until| Held { until, stop_by: until }).collect();
         assert_eq!(tally.lease(&held).until, passing.filter_map(lasts).max().unwrap_or_default(), "{ends:?} {rolls:?}");
     });
+}
+
+/// Each id has two hosts, and the sets are of those that one ring has. The other ring has the bound disks.
+#[test]
+fn a_set_that_commits_without_every_voter_meets_each_quorum_in_a_bound_disk() {
+    for seed in 0..1000 {
+        let mut rng = Rng::with_seed(seed);
+        let (mut roll, replaced) = (draw_roll(&mut rng), rng.u32(..=EVERYONE));
+        ids().for_each(|id| roll.bind(id, DiskId::MIGRATED));
+        let unbound: Vec<_> = ids().filter(|id| has(replaced, *id)).map(|id| (id, DiskId::draw(&mut rng))).collect();
+        let tally = Tally::new([&roll], ids(), &unbound);
+        let lacks_a_voter = |set: u32| ids().any(|id| !has(set, id) && roll.votes_of(id) > 0);
+        for set in (0..=EVERYONE).filter(|&set| lacks_a_voter(set) && tally.commits(member_of(set))) {
+            assert!(!twin_passes(&roll, EVERYONE & (!set | replaced)), "{set:06b} with {replaced:06b} under {roll:?}");
+        }
+    }
 }

@@ -70,7 +70,7 @@ pub fn play_prepared(seed: u64, detail: Detail, prepare: impl FnOnce(&mut World)
     let theme = Theme::draw(&mut rng);
     let spares = theme.spares(&mut rng);
     let (layout, wire, file) = cluster::draw(&mut rng, theme, spares);
-    let mut world = World::new(rng.u64(..), layout.clone(), wire.clone(), file.clone(), detail);
+    let mut world = World::new(rng.u64(..), layout.clone(), wire.clone(), file.clone(), detail).with_permits();
     world.note(Detail::Story, None, || format!("seed {seed}: {theme:?} {layout:?} {wire:?} {file:?}"));
     let timeout = world.cluster.timeout;
     world.cluster.sync = timeout / rng.weighted(&[(2, 2_000), (2, 200), (1, 25)]);

@@ -50,6 +50,7 @@ impl Player<'_> {
             ["leave"] if flag("--cancel") => Request::CancelLeave,
             ["leave"] => Request::Leave,
             ["step-down"] => Request::StepDown,
+            ["found"] => Request::Found,
             ["unblock"] => Request::Unblock,
             ["key", "rotate"] => Request::RotateKey(Key::from_material(&now.to_le_bytes())),
             ["status" | "why"] => return Ok((host.is_up() && host.quorate(now).is_some(), self.describe(id))),

@@ -46,6 +46,9 @@ pub fn play(script: &str, seed: u64, detail: Detail) -> Outcome {
     let mut setup = Setup::default();
     while steps.next_if(|(_, words)| setup.change(words) == Ok(true)).is_some() {}
     let mut world = World::new(seed, setup.layout.clone(), Wire::default(), setup.file(), detail);
+    if setup.permits {
+        world = world.with_permits();
+    }
     world.watched = Some(Vec::new());
     conduct(world, |world| {
         let setups = PerNode::new(setup.layout.hosts, |_| setup.clone());

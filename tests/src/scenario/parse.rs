@@ -41,6 +41,7 @@ fn pair(word: &str) -> Verdict<(&str, &str)> {
 #[derive(Clone, Debug)]
 pub struct Setup {
     pub layout: Layout,
+    pub permits: bool,
     file: File,
     listed: Option<Vec<NodeId>>,
     tie_breaker: TieBreaker,
@@ -50,7 +51,7 @@ pub struct Setup {
 impl Default for Setup {
     fn default() -> Self {
         let (tie_breaker, window) = (TieBreaker::Lowest, Duration::from_secs(10));
-        Self { layout: Layout::new(3), file: File::new(0), listed: None, tie_breaker, window }
+        Self { layout: Layout::new(3), permits: true, file: File::new(0), listed: None, tie_breaker, window }
     }
 }
 
@@ -64,6 +65,7 @@ impl Setup {
             ["listed", "none"] => self.file.listed = None,
             ["listed", nodes] => self.listed = Some(ids(nodes)?),
             ["links", count] => self.layout.links = number(count)?,
+            ["no-permits"] => self.permits = false,
             ["ipv6"] => self.layout.ipv6 = true,
             ["token", "default"] => options.token_timeout = Options::default().token_timeout,
             ["token", milliseconds] => options.token_timeout = Duration::from_millis(number(milliseconds)?),

@@ -31,6 +31,8 @@ pub enum Action {
     Wipe(NodeId),
     /// `quorumctl reset` there.
     Reset(NodeId),
+    /// `quorumctl found --state-dir` there.
+    Permit(NodeId),
     Disk(NodeId, DiskHealth),
     Network(NetworkFault),
 }
@@ -41,6 +43,7 @@ impl World {
         let repairs = matches!(
             action,
             Action::Start(_)
+                | Action::Permit(_)
                 | Action::Resume(_)
                 | Action::Disk(_, DiskHealth::Fine)
                 | Action::Network(NetworkFault::Heal | NetworkFault::InterfaceUp(..))
@@ -57,9 +60,12 @@ impl World {
             }
             Action::Pause(id) => self.cluster.hosts[id].daemon.iter_mut().for_each(|daemon| daemon.paused = true),
             Action::Resume(_) => {}
-            Action::Wipe(id) | Action::Reset(id) if self.cluster.hosts[id].daemon.is_some() => return Ok(()),
+            Action::Wipe(id) | Action::Reset(id) | Action::Permit(id) if self.cluster.hosts[id].daemon.is_some() => {
+                return Ok(());
+            }
             Action::Wipe(id) => self.cluster.hosts[id].disk.wipe(),
             Action::Reset(id) => self.cluster.hosts[id].disk.reset(),
+            Action::Permit(id) => self.cluster.hosts[id].disk.grant_permit(),
             Action::Disk(id, health) => {
                 self.cluster.hosts[id].disk.health = health;
                 self.agenda.add(now, Due::Disk(id));

@@ -25,6 +25,8 @@ pub struct Disk {
     pub health: DiskHealth,
     /// What would survive a loss of power.
     file: Option<Vec<u8>>,
+    /// What a copy of the file would not keep.
+    place: u64,
     /// `None` where the node may not append: at a start, and after a failure.
     journal: Option<Journal>,
     under_way: Option<(Write, Time)>,
@@ -34,12 +36,12 @@ impl Disk {
     pub fn load(&self) -> Result<Stored, String> {
         let Some(file) = &self.file else { return Ok(Stored::default()) };
         let contents = journal::read(file).map_err(|damage| damage.to_string())?;
-        Stored::from_journal(&contents).map_err(|error| error.to_string())
+        Stored::from_journal(&contents, self.place).map_err(|error| error.to_string())
     }
 
     /// The disk as a snapshot of the host would keep it.
     pub fn snapshot(&self) -> Self {
-        Self { file: self.file.clone(), ..Self::default() }
+        Self { file: self.file.clone(), place: self.place, ..Self::default() }
     }
 
     pub fn bytes(&self) -> Option<&[u8]> {
@@ -99,7 +101,13 @@ impl Disk {
     }
 
     pub(super) fn reset(&mut self) {
-        self.file = Some(Journal::create(&Stored::reset_entry()).1);
+        self.file = Some(Journal::create(&Stored::reset_entry(), self.place).1);
+    }
+
+    pub(super) fn grant_permit(&mut self) {
+        if let Some(entry) = self.load().ok().and_then(|stored| stored.permit_entry()) {
+            self.file = Some(Journal::create(&entry, self.place).1);
+        }
     }
 
     /// A replacement is atomic, so only an append can be torn.
@@ -113,7 +121,7 @@ impl Disk {
             tear(&mut frame);
             file.extend(frame);
         } else {
-            let (journal, file) = Journal::create(&write.entry);
+            let (journal, file) = Journal::create(&write.entry, self.place);
             (self.journal, self.file) = (Some(journal), Some(file));
         }
     }

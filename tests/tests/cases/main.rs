@@ -21,7 +21,7 @@ fn case(file: File, wire: Wire, started: usize, script: impl Fn(&mut World, u64)
     Sweep { seeds: 0..8, jobs: 1, time_limit: None, until: vec![String::new()] }.assert_passes(
         "case",
         |seed, detail| {
-            conduct(World::new(seed, Layout::new(hosts), wire.clone(), file.clone(), detail), |world| {
+            conduct(World::new(seed, Layout::new(hosts), wire.clone(), file.clone(), detail).with_permits(), |world| {
                 world.apply_to((1..=started).map(node), Action::Start)?;
                 world.run_for(4 * SECOND)?;
                 script(world, seed)

@@ -62,6 +62,7 @@ impl Recorder {
 
     pub fn event(&mut self, event: &Event) {
         match event {
+            Event::Diverged { .. } => {}
             Event::Ring { ring, joined, left } => self.record(HistoryEvent::Ring {
                 ring_id: view::ring_id(ring.id),
                 members: ring.ids().map(NodeId::get).collect(),

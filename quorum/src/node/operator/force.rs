@@ -8,8 +8,8 @@ use crate::message::{Edit, RingMessage};
 use crate::node::outbox::Outbox;
 use crate::node::situation::Situation;
 use crate::node::view::RingView;
-use crate::record::Stamp;
 use crate::rules::Rules;
+use crate::stamp::Stamp;
 use crate::{Refusal, Reply, RequestId, describe, edit, tally, timing};
 
 enum Stage {
@@ -64,6 +64,7 @@ impl Force {
         &mut self,
         situation: Situation,
         view: &RingView,
+        was_reset: bool,
         electorate: &mut Electorate,
         outbox: &mut Outbox,
     ) -> Option<Action> {
@@ -82,7 +83,7 @@ impl Force {
                 Err(NoQuorum.because("the ring did not settle, so nothing was forced; try again"))
             }
             Stage::Fetching { .. } if !situation.can_commit && !situation.frozen && have >= verdict.stamp => {
-                match forced_rules(votes, view, electorate) {
+                match forced_rules(votes, view, was_reset, electorate) {
                     Ok((rules, changes)) => {
                         *stage = Stage::Rewritten(changes.clone());
                         let (epoch, version) = (rules.forced.len() as u32, have.version.saturating_add(1));
@@ -125,11 +126,17 @@ impl Force {
 }
 
 /// The rules of the next epoch, under which this ring has quorum, and what they change.
-fn forced_rules(votes: u32, view: &RingView, electorate: &mut Electorate) -> Result<(Rules, Vec<String>), Refusal> {
+fn forced_rules(
+    votes: u32,
+    view: &RingView,
+    was_reset: bool,
+    electorate: &mut Electorate,
+) -> Result<(Rules, Vec<String>), Refusal> {
     let (ring, old, stateless) = (view.ring(), electorate.rules().clone(), &view.verdict().stateless);
-    if !old.founded && electorate.joins_only() {
+    if !old.founded && (electorate.joins_only() || was_reset || electorate.heard().is_some()) {
         return Err(Invalid.because(
-            "no node here has the cluster's state, and this host never founds a cluster; use force on a host that has it",
+            "no node here has the cluster's state, so there is nothing to force; use force on a host that has it, or if \
+             none is left, `quorumctl found` to begin an empty cluster",
         ));
     }
     // Whoever else lacks the record gets it, and its vote, from the forced ring.
@@ -138,6 +145,8 @@ fn forced_rules(votes: u32, view: &RingView, electorate: &mut Electorate) -> Res
     roll.voters.iter_mut().for_each(|(id, voter)| voter.suspended &= !here(*id));
     edit::set_expected_votes(&mut roll, votes, here)?;
     roll.place_tie_breaker(here);
+    view.verdict().unbound.iter().filter(|(id, _)| here(*id)).for_each(|(id, disk)| roll.bind(*id, *disk));
+    roll.bind(view.me(), electorate.disk());
     if !tally::suffice(&roll, ring.ids().filter(|id| here(*id))) {
         let have: u32 = ring.ids().filter(|id| here(*id)).map(|id| roll.votes_of(id)).sum();
         return Err(WouldLoseQuorum.because(format!(

@@ -1,7 +1,10 @@
 //! `reload`: what this host's file would change, and whether the cluster must be asked.
 
-use crate::RefusalKind::{NoQuorum, WouldLoseQuorum};
+use crate::RefusalKind::{Invalid, NoQuorum, WouldLoseQuorum};
+use crate::host_file::{self, HostFile, Support};
+use crate::merge::EditId;
 use crate::message::Edit;
+use crate::node::outbox::Outbox;
 use crate::node::situation::Situation;
 use crate::node::view::RingView;
 use crate::replica::Replica;
@@ -18,23 +21,23 @@ pub enum Plan {
 }
 
 pub struct Reload<'a> {
-    /// The file as it was last applied.
-    pub base: &'a Settings,
-    pub file: &'a Settings,
+    pub file: &'a HostFile,
     pub dry_run: bool,
     pub by_signal: bool,
+    pub witness: bool,
 }
 
 impl Reload<'_> {
     /// A refused file must leave all as it was.
     pub fn plan(self, situation: Situation, view: &RingView, replica: &Replica) -> Result<Plan, Refusal> {
-        let Self { base, file, dry_run, by_signal } = self;
+        let (base, file) = (&*self.file.base().settings, self.file.current());
         let changes_to = |roll: &Roll| describe::changes(&view.rules().roll, roll);
         if replica.record().is_none() {
             return Ok(Plan::Done(changes_to(&Roll::seed(file))));
         }
-        let edit = Edit::Reload { base: Box::new(base.clone()), file: Box::new(file.clone()), by_signal };
-        let changes = match view.edited_roll(&edit) {
+        let edit_to = |file: &Settings| Edit::Reload { base: Box::new(base.clone()), file: Box::new(file.clone()) };
+        let mut edit = edit_to(file);
+        let mut changes = match view.edited_roll(&edit) {
             Ok(roll) if situation.quorate => changes_to(&roll),
             Err(refusal) if situation.quorate || refusal.kind != WouldLoseQuorum => return Err(refusal),
             Ok(_) | Err(_) => {
@@ -44,9 +47,56 @@ impl Reload<'_> {
                 )));
             }
         };
+        if self.witness && !changes.is_empty() {
+            return self.plan_on_witness(view);
+        }
+        let limited = self.by_signal.then(|| host_file::without_removals(file, base, &view.rules().removed));
+        if let Some(limited) = limited.filter(|limited| limited != file && !changes.is_empty()) {
+            edit = edit_to(&limited);
+            // The rest of the edit may need the removal, as when a new node takes over an address.
+            changes = view.edited_roll(&edit).map(|roll| changes_to(&roll)).unwrap_or_default();
+            if changes.is_empty() {
+                return Ok(Plan::Done(vec![
+                    "a signal removes a node, or brings a removed one back, once every member's file has that edit; \
+                     `quorumctl reload` does so at once"
+                        .to_owned(),
+                ]));
+            }
+        }
         if !changes.is_empty() {
             situation.check_changeable()?;
         }
-        Ok(if dry_run || changes.is_empty() { Plan::Done(changes) } else { Plan::Submit(edit) })
+        Ok(if self.dry_run || changes.is_empty() { Plan::Done(changes) } else { Plan::Submit(edit) })
+    }
+
+    /// It may have to take its new addresses into use, and a tool may signal every host.
+    fn plan_on_witness(&self, view: &RingView) -> Result<Plan, Refusal> {
+        let advice = "a witness does not change the cluster; reload the same edit on a full node";
+        let own = |settings: &Settings| settings.nodes.get(&view.me()).map(|spec| spec.addresses.clone());
+        match self.by_signal || own(self.file.current()) != own(&self.file.base().settings) {
+            true => Ok(Plan::Done(vec![advice.to_owned()])),
+            false => Err(Invalid.because(advice)),
+        }
+    }
+}
+
+/// Says in the log, once, why an edit that this daemon runs with is not in force.
+#[derive(Default)]
+pub struct EditNotice {
+    told: Vec<EditId>,
+}
+
+impl EditNotice {
+    pub fn tell(&mut self, file: &HostFile, roll: &Roll, outbox: &mut Outbox) {
+        let is_loaded = |support| matches!(support, Support::Running | Support::Signalled);
+        let edits: Vec<EditId> = file.edits().iter().filter(|(_, how)| is_loaded(*how)).map(|(id, _)| *id).collect();
+        if edits.iter().any(|edit| !self.told.contains(edit)) {
+            outbox.warn(format!(
+                "this host's file has an edit that is not in force ({}): it applies when every member has been \
+                 restarted with it, or at once by `quorumctl reload`",
+                describe::list(describe::edit(roll, &file.applied(&roll.settings(), |_, how| is_loaded(how))))
+            ));
+        }
+        self.told = edits;
     }
 }

@@ -8,9 +8,9 @@ use totem::{BootTime, NodeId, Route};
 use super::Inputs;
 use crate::message::{Progress, RingMessage};
 use crate::node::outbox::Outbox;
-use crate::record::Stamp;
 use crate::replica::CatchUp;
 use crate::rules::Rules;
+use crate::stamp::Stamp;
 use crate::timing;
 
 /// An update that its member has yet to apply. It is repeated as it is, so that a long one can be pulled to its end

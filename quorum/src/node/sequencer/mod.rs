@@ -1,5 +1,6 @@
 //! The representative's part in keeping the record: making steps, one at a time, and seeing each committed.
 
+mod checkpoints;
 mod followers;
 mod lease_check;
 mod queue;
@@ -7,6 +8,7 @@ mod queue;
 use std::sync::Arc;
 use std::time::Duration;
 
+use checkpoints::Checkpoints;
 use followers::Followers;
 use lease_check::{CheckResult, LeaseCheck};
 use queue::{BatchId, BatchQueue, Proposal};
@@ -17,13 +19,15 @@ use super::outbox::Outbox;
 use super::situation::Situation;
 use super::view::RingView;
 use crate::electorate::Electorate;
-use crate::message::{Batch, Progress, RingMessage};
-use crate::record::{Record, Stamp, Step};
+use crate::host_file::{self, HostFile};
+use crate::message::{Batch, Edit, Progress, RingMessage};
+use crate::record::{Record, Step};
 use crate::replica::Replica;
 use crate::roll::Roll;
 use crate::rules::Rules;
+use crate::stamp::Stamp;
 use crate::tally::Tally;
-use crate::{timing, upkeep};
+use crate::{Refusal, timing, upkeep};
 
 /// What the sequencer reads.
 #[derive(Clone, Copy)]
@@ -32,6 +36,7 @@ pub struct Inputs<'a> {
     pub view: &'a RingView,
     pub replica: &'a Replica,
     pub keyring: &'a Keyring,
+    pub file: &'a HostFile,
     pub totem: &'a Totem<Electorate>,
 }
 
@@ -66,7 +71,10 @@ pub struct Sequencer {
     state: State,
     followers: Followers,
     queue: BatchQueue,
+    checkpoints: Checkpoints,
     last_check: u64,
+    /// Why the edit that all members have was last refused, so that the log says it once.
+    edit_refused: Option<Refusal>,
     /// When to look again at whether the voters are due a change.
     upkeep_at: BootTime,
     resend_at: BootTime,
@@ -84,7 +92,9 @@ impl Sequencer {
             followers: Followers::new(ring.members.len(), view.rules().clone()),
             queue: BatchQueue::new(ring.members.len()),
             ring,
+            checkpoints: Checkpoints::default(),
             last_check: 0,
+            edit_refused: None,
             upkeep_at: now,
             resend_at: now,
             has_news: true,
@@ -99,7 +109,7 @@ impl Sequencer {
     /// A follower's report. A repeated one is answered with what is committed.
     pub fn handle_progress(
         &mut self,
-        now: BootTime,
+        situation: Situation,
         position: usize,
         progress: Progress,
         replica: &Replica,
@@ -109,15 +119,17 @@ impl Sequencer {
             let answer = RingMessage::Committed { stamp: replica.committed(), acknowledges: Some(progress.serial) };
             outbox.send_in_ring(self.ring.id, vec![self.ring.members[position].id], Route::AllLinks, answer);
         }
-        self.note_progress(now, position, progress, replica);
+        self.note_progress(situation, position, progress, replica);
     }
 
-    fn note_progress(&mut self, now: BootTime, position: usize, progress: Progress, replica: &Replica) {
-        let ring = self.ring.id;
+    fn note_progress(&mut self, situation: Situation, position: usize, progress: Progress, replica: &Replica) {
+        let (now, ring) = (situation.now, self.ring.id);
         let for_upkeep = |it: &Progress| (it.wishes, it.introduction.is_some(), it.on_disk.is_of(ring));
-        let (new, stopping) = (for_upkeep(&progress), progress.wishes.stopping);
         let Some(before) = self.followers.record(position, progress) else { return };
-        if for_upkeep(&before) != new || stopping || replica.record().is_some_and(|it| it.keys.is_rotating()) {
+        let Some(new) = self.followers.progress(position) else { return };
+        self.checkpoints.note_stored(now, situation.timeout, before.on_disk, new.on_disk);
+        let has_changed = for_upkeep(&before) != for_upkeep(new) || before.edits != new.edits;
+        if has_changed || new.wishes.stopping || replica.record().is_some_and(|it| it.keys.is_rotating()) {
             self.upkeep_at = self.upkeep_at.min(now);
         }
         self.has_news = true;
@@ -127,7 +139,7 @@ impl Sequencer {
     pub fn poll(&mut self, inputs: &Inputs<'_>, own: Progress, outbox: &mut Outbox) -> Option<Decision> {
         let (now, position) = (inputs.situation.now, self.ring.position(inputs.view.me())?);
         if self.followers.progress(position) != Some(&own) {
-            self.note_progress(now, position, own, inputs.replica);
+            self.note_progress(inputs.situation, position, own, inputs.replica);
         }
         if !inputs.situation.adopted {
             return self.first_step(inputs, outbox);
@@ -154,9 +166,10 @@ impl Sequencer {
     fn first_step(&mut self, inputs: &Inputs<'_>, outbox: &mut Outbox) -> Option<Decision> {
         let Inputs { situation, view, replica, .. } = *inputs;
         let (ring, rules, have) = (view.ring(), view.rules(), replica.stamp());
-        if !rules.founded {
-            self.state = State::Replicating { tally: rules.tally(ring.ids()), scope: Scope::Cluster };
-            return Some(Decision::Found(Box::new(Record::new(Stamp::default().next_in(ring.id), rules.clone()))));
+        // A force may have founded the record since the ring was judged.
+        if !rules.founded && have.epoch == 0 {
+            self.state = State::Replicating { tally: view.tally_of(rules.rolls()), scope: Scope::Cluster };
+            return Some(Decision::Found(Box::new(Record::new(Stamp::default().next_in(ring), rules.clone()))));
         }
         if have != view.verdict().stamp {
             if situation.now >= self.resend_at {
@@ -184,6 +197,10 @@ impl Sequencer {
         if inputs.situation.now >= self.upkeep_at {
             return Some(self.do_upkeep(inputs, inputs.replica.record()?, outbox));
         }
+        if let Some(checkpoint) = self.checkpoints.poll(inputs, &self.followers, inputs.replica.record()?) {
+            let step = Step { checkpoint: Some(checkpoint), ..Step::default() };
+            return Some(self.begin_step(inputs, step, Scope::Attributes));
+        }
         Some(match self.queue.propose(inputs, &self.followers)? {
             Proposal::Attributes(step) => self.begin_step(inputs, step, Scope::Attributes),
             Proposal::Keys(step) => self.begin_step(inputs, step, Scope::Cluster),
@@ -197,13 +214,17 @@ impl Sequencer {
 
     fn begin_step(&mut self, inputs: &Inputs<'_>, step: Step, scope: Scope) -> Decision {
         let base = inputs.replica.stamp();
-        let tally = step.rules.as_ref().unwrap_or(inputs.view.rules()).tally(self.ring.ids());
+        let (stamp, rules) = (base.next_in(&self.ring), step.rules.as_ref().unwrap_or(inputs.view.rules()));
+        let tally = inputs.view.tally_of(rules.rolls());
+        if step.checkpoint.is_none() {
+            self.checkpoints.note_change(stamp);
+        }
         self.state = State::Replicating { tally, scope };
         (self.commit_unannounced, self.has_news) = (false, true);
         if scope == Scope::Cluster {
             self.upkeep_at = inputs.situation.now;
         }
-        Decision::Apply(Arc::new(Step { base, stamp: base.next_in(self.ring.id), ..step }))
+        Decision::Apply(Arc::new(Step { base, stamp, ..step }))
     }
 
     fn update_followers(&mut self, inputs: &Inputs<'_>, outbox: &mut Outbox) {
@@ -236,6 +257,17 @@ impl Sequencer {
         let Some(members) = self.followers.progress_of_all() else { return Decision::Continue };
         if let Some(roll) = upkeep::due(&record.rules, &self.ring, &members, now >= window_ends_at) {
             return self.begin_check(inputs, roll, None);
+        }
+        match agreed_roll(inputs, &members) {
+            Ok(Some(roll)) => return self.begin_check(inputs, roll, None),
+            Err(refusal) if self.edit_refused.as_ref() != Some(&refusal) => {
+                outbox.warn(format!("every member's file has an edit, but it cannot apply: {refusal}"));
+                self.edit_refused = Some(refusal);
+            }
+            Ok(None) | Err(_) => {}
+        }
+        if let Some(level) = upkeep::higher_feature_level(&record.rules, &self.ring, &members) {
+            return self.change_rules(inputs, record.rules.edited(|rules| rules.feature_level = level));
         }
         if let Some(keys) = record.keys.next_stage().filter(|_| members.iter().all(|it| it.on_disk == record.stamp)) {
             return self.begin_step(inputs, Step { keys: Some(keys), ..Step::default() }, Scope::Cluster);
@@ -274,9 +306,20 @@ impl Sequencer {
 
     pub fn deadline(&self) -> BootTime {
         self.resend_at.min(match &self.state {
-            State::Idle => self.upkeep_at,
+            State::Idle => self.upkeep_at.min(self.checkpoints.deadline()),
             State::Checking(check) => check.deadline(),
             State::Replicating { .. } => BootTime::NEVER,
         })
     }
+}
+
+/// The roll with the edits that every member has, if there are any.
+fn agreed_roll(inputs: &Inputs<'_>, members: &[&Progress]) -> Result<Option<Roll>, Refusal> {
+    let (agreed, roll) = (host_file::agreed(members.iter().map(|it| &it.edits[..])), &inputs.view.rules().roll);
+    if agreed.is_empty() {
+        return Ok(None);
+    }
+    let base = Box::new(roll.settings());
+    let file = Box::new(inputs.file.applied(&base, |edit, _| agreed.contains(&edit)));
+    inputs.view.edited_roll(&Edit::Reload { base, file }).map(|edited| (edited != *roll).then_some(edited))
 }

@@ -9,6 +9,7 @@ use super::followers::Followers;
 use crate::Refusal;
 use crate::RefusalKind::{InProgress, Invalid};
 use crate::message::{Batch, Edit, Work};
+use crate::node::operator::rotation;
 use crate::record::{Outcome, Receipt, Record, Step};
 use crate::roll::Roll;
 use crate::writes::{self, Draft};
@@ -119,6 +120,8 @@ fn edited_roll(edit: &Edit, inputs: &Inputs<'_>, followers: &Followers) -> Resul
 fn rotation(id: BatchId, old: &Key, new: Key, record: &Record) -> Proposal {
     let outcome = if record.keys.is_rotating() {
         Outcome::Refused(InProgress.because("in progress: a key rotation is under way already"))
+    } else if let Err(refusal) = rotation::check_no_removal(&record.rules) {
+        Outcome::Refused(refusal)
     } else if *old == new {
         Outcome::Done(Vec::new())
     } else if record.keys.was_used(&new) {

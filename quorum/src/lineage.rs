@@ -1,0 +1,101 @@
+//! The rings through which a record has come, which tell a copy that merely lags from one that went another way.
+
+use std::collections::VecDeque;
+
+use minicbor::{Decode, Encode};
+
+use crate::stamp::Stamp;
+
+/// A copy that has missed more rings than this is taken to lag.
+const RINGS_KEPT: usize = 512;
+
+/// A record's stamp, and the revision that its attributes had then.
+pub type Point = (Stamp, u64);
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Encode, Decode)]
+pub struct Lineage {
+    /// Where each earlier ring left the record, oldest first.
+    #[n(0)]
+    ring_ends: VecDeque<Point>,
+    /// A ring makes a step only when the one before has committed, so the copy itself proves this.
+    #[n(1)]
+    committed: Option<Stamp>,
+}
+
+impl Lineage {
+    pub fn advance(&mut self, from: Point, to: Stamp) {
+        if to.shares_ring_with(from.0) {
+            self.committed = Some(from.0);
+        } else {
+            self.ring_ends.drain(..self.ring_ends.len().saturating_sub(RINGS_KEPT - 1));
+            self.ring_ends.push_back(from);
+        }
+    }
+
+    pub fn committed(&self) -> Option<Stamp> {
+        self.committed
+    }
+
+    fn ends(&self, last: Point) -> impl DoubleEndedIterator<Item = Point> + '_ {
+        self.ring_ends.iter().copied().chain([last])
+    }
+
+    /// Whether the record, which is now at `last`, once had that stamp.
+    pub fn includes(&self, last: Point, stamp: Stamp) -> bool {
+        let too_old = self.ring_ends.len() >= RINGS_KEPT && stamp < self.ring_ends[0].0;
+        too_old || self.ends(last).any(|(end, _)| end.shares_ring_with(stamp) && end.version >= stamp.version)
+    }
+
+    /// The last revision that two records have in common.
+    pub fn shared_revision(&self, last: Point, other: &Self, its_last: Point) -> u64 {
+        let shared = |(stamp, revision): Point| {
+            other.ends(its_last).find(|(end, _)| end.shares_ring_with(stamp)).map(|(_, its)| its.min(revision))
+        };
+        self.ends(last).rev().find_map(shared).unwrap_or(0)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use totem::RingSeq;
+
+    use super::*;
+
+    fn stamp(ring: u64, version: u64) -> Stamp {
+        Stamp { ring: RingSeq(ring), version, ..Stamp::default() }
+    }
+
+    /// One step in each of these rings, each of them a write.
+    fn after(rings: impl IntoIterator<Item = u64>) -> (Lineage, Point) {
+        let (mut lineage, mut last) = (Lineage::default(), Point::default());
+        for (ring, version) in rings.into_iter().zip(1..) {
+            lineage.advance(last, stamp(ring, version));
+            last = (stamp(ring, version), version);
+        }
+        (lineage, last)
+    }
+
+    #[test]
+    fn a_record_includes_its_own_past_and_no_other() {
+        let (lineage, last) = after([1, 1, 1, 4, 4]);
+        for (ring, version, included) in [(1, 1, true), (1, 3, true), (1, 4, false), (2, 4, false), (4, 5, true)] {
+            assert_eq!(lineage.includes(last, stamp(ring, version)), included, "{ring}.{version}");
+        }
+        assert!(!lineage.includes(last, Stamp { members: 7, ..stamp(4, 4) }));
+        assert_eq!(lineage.committed(), Some(stamp(4, 4)));
+    }
+
+    #[test]
+    fn histories_part_where_the_shorter_left_their_last_common_ring() {
+        let ((one, its_last), (other, others_last)) = (after([1, 2, 2, 2, 3]), after([1, 2, 5, 5]));
+        assert_eq!(one.shared_revision(its_last, &other, others_last), 2);
+        assert_eq!(other.shared_revision(others_last, &one, its_last), 2);
+    }
+
+    #[test]
+    fn only_so_many_rings_are_kept() {
+        let (lineage, last) = after(1..2000);
+        assert_eq!(lineage.ring_ends.len(), RINGS_KEPT);
+        assert!(lineage.includes(last, stamp(3, 3)));
+    }
+}
