@@ -7,10 +7,12 @@ mod signals;
 mod sources;
 
 use std::collections::HashMap;
+use std::convert::Infallible;
 use std::sync::mpsc;
 use std::{io, mem};
 
-use quorum::{Answer, Event, Exit, Host, Node, RequestId, Write};
+use quorum::driver::{Environment, Next};
+use quorum::{Answer, Event, Exit, Host, Node, RequestId, Status, Write};
 use quorumd_ipc::clock::Alarm;
 use tokio::sync::oneshot;
 use totem::{BootTime, Transmit};
@@ -32,7 +34,6 @@ use crate::storage::history::Recorder;
 /// The most of each kind of work in one pass, so that none starves another, or the timer.
 const COMMANDS_PER_PASS: usize = 256;
 const BATCHES_PER_SOCKET: usize = 4;
-const TRANSMITS_PER_PASS: usize = 256;
 /// How much of a backlog is read before a timeout is judged late, as it would be after a pause.
 const BATCHES_BEFORE_TIMEOUT: usize = 64;
 
@@ -54,16 +55,20 @@ pub struct Driver {
 #[derive(Default)]
 struct Work {
     inbox: Inbox,
-    transmit: Transmit,
     commands: Vec<Command>,
     next_request: u64,
     asked: HashMap<u64, oneshot::Sender<Answer>>,
-    exit: Option<Exit>,
+    /// New holders, which may read the status once it is next published.
+    counted: Vec<oneshot::Sender<()>>,
     new_sockets: Option<Sockets>,
     /// This pass has carried group messages or requests, for clients.
     carried: bool,
-    /// Nothing but group messages has come in since the status was last published.
-    published: bool,
+}
+
+/// The daemon, as the node's step sees it.
+struct Outputs<'a> {
+    driver: &'a mut Driver,
+    work: &'a mut Work,
 }
 
 impl Driver {
@@ -78,17 +83,17 @@ impl Driver {
         if !priority.is_allowed() {
             info!("running without realtime priority, which needs CAP_SYS_NICE or an RLIMIT_RTPRIO of 1");
         }
+        let mut steps = quorum::driver::Driver::default();
         loop {
-            let drained = self.emit(&mut work);
-            self.groups.deliver(clock::now(), self.node.order());
-            if let Some(exit) = work.exit.filter(|_| drained) {
+            let Ok(next) = steps.step(&mut Outputs { driver: &mut self, work: &mut work });
+            if let Next::Exit(exit) = next {
                 self.recorder.exit(exit);
                 self.publisher.tell(Change::Exit(exit));
                 return Ok(exit);
             }
             priority.worked(woke, clock::now(), mem::take(&mut work.carried), self.node.order().timeout());
             alarm.set(self.node.deadline().min(self.groups.deadline()).0)?;
-            let idle = drained && !self.groups.has_work(self.node.order());
+            let idle = next == Next::Wait && !self.groups.has_work(self.node.order());
             let (ready, members) = sources.wait(idle)?;
             members.for_each(|event| self.groups.note_ready(event));
             woke = clock::now();
@@ -109,9 +114,7 @@ impl Driver {
                 let more = work.inbox.receive(socket);
                 let now = clock::now();
                 for (from, datagram) in work.inbox.datagrams().filter(|(from, _)| !self.sockets.is_own(*from)) {
-                    let only_messages = self.node.handle_packet(now, from, datagram);
-                    work.carried |= only_messages;
-                    work.published &= only_messages;
+                    work.carried |= self.node.handle_packet(now, from, datagram);
                 }
                 if !more {
                     break;
@@ -137,17 +140,11 @@ impl Driver {
                 warn!("ignoring SIGHUP: {refusal}");
             }
         }
-        let now = clock::now();
-        if now >= self.node.deadline_besides_messages() {
-            work.published = false;
-            self.node.handle_timeout(now);
-        }
     }
 
     /// Whoever asked may have gone, so an answer that cannot be sent is no error.
     fn obey(&mut self, work: &mut Work, command: Command) {
         let now = clock::now();
-        work.published = false;
         match command {
             Command::Request(request, answer) => {
                 work.carried = true;
@@ -160,8 +157,7 @@ impl Driver {
             Command::Holders(holders, counted) => {
                 self.node.handle_holders(now, holders);
                 // The node may have given up its claim earlier in this pass; the new holder must not read it still.
-                self.publish(work);
-                let _ = counted.send(());
+                work.counted.push(counted);
             }
             Command::Adopt(stream) => self.groups.adopt(stream),
             Command::Groups(answer) => _ = answer.send(groups::list(self.node.order())),
@@ -186,29 +182,11 @@ impl Driver {
         }
     }
 
-    /// Takes the node's outputs, telling local clients before any peer. Returns whether none is left.
-    fn emit(&mut self, work: &mut Work) -> bool {
-        if !mem::replace(&mut work.published, true) {
-            self.publish(work);
-        }
-        for sent in 0..TRANSMITS_PER_PASS {
-            if !self.node.poll_transmit(clock::now(), &mut work.transmit) {
-                return true;
-            }
-            // On the representative, a local sender need not wait while its message goes to every other node.
-            if sent == 0 && self.node.order().delivers_own() {
-                self.groups.deliver(clock::now(), self.node.order());
-            }
-            self.sockets.send(&work.transmit);
-        }
-        false
-    }
-
-    fn publish(&mut self, work: &mut Work) {
+    fn publish(&mut self, work: &mut Work, status: Status, events: Vec<Event>) {
         let (mut changes, mut attrs, mut answers) = (Vec::new(), Vec::new(), Vec::new());
         let mut hosts_may_differ = false;
         self.recorder.check_lease(&self.node, clock::now());
-        while let Some(event) = self.node.poll_event() {
+        for event in events {
             self.narrator.event(&event);
             self.recorder.event(&event);
             match event {
@@ -223,18 +201,17 @@ impl Driver {
                     hosts_may_differ = true;
                     changes.push(Change::Settings(lines));
                 }
-                Event::Exit(exit) => work.exit = Some(exit),
-                Event::Stalled(_) | Event::Rejected { .. } | Event::Notice { .. } | Event::Diverged { .. } => {}
+                Event::Exit(_)
+                | Event::Stalled(_)
+                | Event::Rejected { .. }
+                | Event::Notice { .. }
+                | Event::Diverged { .. } => {}
             }
         }
         let now = clock::now();
-        let status = self.node.status(now);
         self.recorder.set_lease(status.lease.map(|lease| lease.until));
         let changed = self.publisher.publish(status, clock::now);
-        if let Some(write) = self.node.poll_write() {
-            // The disk thread ends only with the process.
-            let _ = self.disk.send(write);
-        }
+        work.counted.drain(..).for_each(|holder| _ = holder.send(()));
         changes.extend((!attrs.is_empty()).then_some(Change::Attrs(attrs)));
         changes.extend(std::iter::from_fn(|| self.node.poll_note()).map(|(from, note)| Change::Note { from, note }));
         changes.into_iter().for_each(|change| self.publisher.tell(change));
@@ -262,5 +239,38 @@ impl Driver {
             hosts.extend(names.into_iter().map(Host::Name));
         }
         self.resolver.resolve(hosts);
+    }
+}
+
+impl Environment for Outputs<'_> {
+    type Interrupt = Infallible;
+
+    fn node(&mut self) -> &mut Node {
+        &mut self.driver.node
+    }
+
+    fn now(&mut self) -> BootTime {
+        clock::now()
+    }
+
+    fn publish(&mut self, status: Status, events: Vec<Event>) -> Result<(), Infallible> {
+        self.driver.publish(self.work, status, events);
+        Ok(())
+    }
+
+    fn write(&mut self, write: Write) -> Result<(), Infallible> {
+        // The disk thread ends only with the process.
+        let _ = self.driver.disk.send(write);
+        Ok(())
+    }
+
+    fn send(&mut self, transmit: &Transmit) -> Result<(), Infallible> {
+        self.driver.sockets.send(transmit);
+        Ok(())
+    }
+
+    fn deliver(&mut self) -> Result<(), Infallible> {
+        self.driver.groups.deliver(clock::now(), self.driver.node.order());
+        Ok(())
     }
 }

@@ -7,6 +7,7 @@ mod card;
 mod config;
 mod describe;
 mod disk;
+pub mod driver;
 mod edit;
 mod electorate;
 mod format1;

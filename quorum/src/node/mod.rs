@@ -76,9 +76,8 @@ type Started = Result<Option<Reply>, Refusal>;
 
 /// One node of a cluster.
 ///
-/// After any `handle_*` call, or a batch of them, the caller first publishes `status`, and only then sends what
-/// `poll_transmit` gives: a peer must never learn of a step that local clients could still contradict. `now` is
-/// read after the input arrived, and never goes back.
+/// After any `handle_*` call, or a batch of them, the caller runs [`crate::driver::Driver::step`], which takes the
+/// outputs. `now` is read after the input arrived, and never goes back.
 pub struct Node {
     config: Config,
     file: HostFile,
@@ -105,6 +104,7 @@ pub struct Node {
     outsiders: Outsiders,
     notes: Notes,
     outbox: Outbox,
+    has_news: bool,
     deadline: BootTime,
 }
 
@@ -159,6 +159,7 @@ impl Node {
             outsiders: Outsiders::default(),
             notes: Notes::default(),
             outbox: Outbox::default(),
+            has_news: false,
             deadline: now,
             config,
             totem,
@@ -242,6 +243,11 @@ impl Node {
     }
 
     // Outputs.
+
+    /// Whether anything but group messages has come in since the last call. If not, there is nothing to publish.
+    pub(crate) fn take_news(&mut self) -> bool {
+        std::mem::take(&mut self.has_news)
+    }
 
     /// Refills `transmit`; false if there is nothing to send.
     pub fn poll_transmit(&mut self, now: BootTime, transmit: &mut Transmit) -> bool {
@@ -329,6 +335,7 @@ impl Node {
 
     /// Lets every part act on what has changed, until none has more to do.
     fn settle(&mut self, now: BootTime) {
+        self.has_news = true;
         for pass in 0.. {
             let mut changed = pass == 0;
             while let Some(event) = self.totem.poll_event() {

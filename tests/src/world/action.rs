@@ -147,12 +147,14 @@ impl World {
         let config = host.file.config(id, &self.cluster.network.layout);
         host.daemon = Some(Daemon {
             node: Box::new(Node::new(config, stored, Seed(self.rng.u64(..)), read_at)),
+            driver: Default::default(),
             paused: false,
             stopping: false,
             was_quorate: false,
             read_at,
             inbox: Vec::new(),
             interrupted: false,
+            unpublished: None,
             unsent: Vec::new(),
             timer: Time::MAX,
         });

@@ -1,22 +1,23 @@
-//! Drives a node as the daemon does: handle an input, publish the status, then write and send.
+//! Gives a node its inputs, and runs the daemon's own step on it, with traps that freeze it halfway.
 
 use std::mem;
 
-use quorum::{Event, Reply, Status};
-use totem::NodeId;
+use quorum::driver::{Environment, Next};
+use quorum::{Event, Node, Reply, Status, Write};
+use totem::{BootTime, NodeId, Transmit};
 
 use super::agenda::Due;
 use super::host::{Daemon, Input, Page};
 use super::network::Datagram;
 use super::{Action, World};
 use crate::Time;
-use crate::check::{Verdict, fail};
+use crate::check::{Failure, Verdict, fail};
 use crate::timeline::{Detail, Seconds, debug, describe_reply, describe_status, describe_value};
 
 /// The packets that a socket holds for a paused daemon.
 const SOCKET_BUFFER: usize = 200;
-/// No step sends this many batches.
-const ENDLESS: usize = 1_000_000;
+/// No node needs this many steps in a row to send what it has.
+const ENDLESS: usize = 4000;
 
 /// What a step must do to spring a trap.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -45,6 +46,105 @@ pub struct Trap {
     /// How many such steps pass first.
     pub skip: u32,
     pub point: Point,
+}
+
+/// One host, as the step of its node sees it.
+struct Stepping<'a> {
+    world: &'a mut World,
+    id: NodeId,
+    /// What the input did that may spring a trap.
+    cue: Cue,
+    /// Set once a trap has sprung.
+    freezes_at: Option<Point>,
+    sent: usize,
+}
+
+enum Interrupt {
+    Frozen,
+    Failed(Box<Failure>),
+}
+
+impl From<Box<Failure>> for Interrupt {
+    fn from(failure: Box<Failure>) -> Self {
+        Self::Failed(failure)
+    }
+}
+
+impl Stepping<'_> {
+    fn spring(&mut self, cue: Cue) {
+        self.freezes_at = self.freezes_at.or_else(|| self.world.springs(cue));
+    }
+
+    fn may_send(&self) -> bool {
+        match self.freezes_at {
+            None => true,
+            Some(Point::BeforePublishing) => false,
+            Some(Point::AfterSending(count)) => self.sent < count,
+        }
+    }
+
+    /// Takes steps until the node waits or exits.
+    fn run(&mut self) -> Result<Next, Interrupt> {
+        let mut driver = mem::take(&mut self.world.daemon(self.id).driver);
+        let next = (0..ENDLESS).map(|_| driver.step(self)).find(|next| !matches!(next, Ok(Next::Now)));
+        self.world.daemon(self.id).driver = driver;
+        next.unwrap_or_else(|| Ok(fail("busy loop", format!("node {} never runs out of packets to send", self.id))?))
+    }
+}
+
+impl Environment for Stepping<'_> {
+    type Interrupt = Interrupt;
+
+    fn node(&mut self) -> &mut Node {
+        &mut self.world.daemon(self.id).node
+    }
+
+    /// The last reading of the clock, however old.
+    fn now(&mut self) -> BootTime {
+        self.world.daemon(self.id).read_at
+    }
+
+    fn publish(&mut self, status: Status, events: Vec<Event>) -> Result<(), Interrupt> {
+        let cue = match self.world.cluster.hosts[self.id].page.as_ref().map(|page| &page.status) {
+            _ if self.cue == Cue::ChangesSeats => self.cue,
+            Some(old) if old.ring.id != status.ring.id => Cue::InstallsRing,
+            Some(old) if old.lease.is_none() && status.lease.is_some() => Cue::GainsQuorum,
+            _ => self.cue,
+        };
+        if cue != Cue::AnyStep {
+            self.spring(cue);
+        }
+        if self.freezes_at == Some(Point::BeforePublishing) {
+            self.world.daemon(self.id).unpublished = Some((status, events));
+            return Err(Interrupt::Frozen);
+        }
+        Ok(self.world.publish(self.id, status, &events)?)
+    }
+
+    fn write(&mut self, write: Write) -> Result<(), Interrupt> {
+        self.spring(Cue::StartsWrite);
+        Ok(self.world.start_write(self.id, write)?)
+    }
+
+    /// What a trap holds back of this batch waits in `unsent`.
+    fn send(&mut self, transmit: &Transmit) -> Result<(), Interrupt> {
+        self.world.timeline.note_traces(self.world.cluster.now, self.id);
+        for &to in &transmit.to {
+            for bytes in transmit.bytes.chunks(transmit.segment_size.unwrap_or(usize::MAX)) {
+                if self.may_send() {
+                    self.sent += 1;
+                    self.world.send(Datagram { from: self.id, link: transmit.link, to, bytes });
+                } else {
+                    self.world.daemon(self.id).unsent.push((transmit.link, to, bytes.to_vec()));
+                }
+            }
+        }
+        if self.may_send() { Ok(()) } else { Err(Interrupt::Frozen) }
+    }
+
+    fn deliver(&mut self) -> Result<(), Interrupt> {
+        Ok(self.world.take_deliveries(self.id)?)
+    }
 }
 
 impl World {
@@ -87,13 +187,17 @@ impl World {
         let Some(daemon) = self.cluster.hosts[id].daemon.as_mut().filter(|daemon| daemon.paused) else { return Ok(()) };
         daemon.paused = false;
         let (mut inbox, interrupted) = (mem::take(&mut daemon.inbox), mem::take(&mut daemon.interrupted));
-        for (link, to, bytes) in mem::take(&mut daemon.unsent) {
+        let unsent = mem::take(&mut daemon.unsent);
+        if let Some((status, events)) = daemon.unpublished.take() {
+            self.publish(id, status, &events)?;
+        }
+        for (link, to, bytes) in unsent {
             self.send(Datagram { from: id, link, to, bytes: &bytes });
         }
         if interrupted {
             self.finish_step(id, Cue::AnyStep)?;
         }
-        // The timer and the socket are ready together, and either may be served first.
+        // The pause began either just before a step looked at the timer, or before the socket was read.
         if let Some(position) = inbox.iter().position(|input| matches!(input, Input::Timeout)) {
             inbox.remove(position);
             inbox.insert([0, inbox.len()][self.rng.usize(..2)], Input::Timeout);
@@ -101,7 +205,7 @@ impl World {
         let (batch, mut left) = (self.rng.usize(1..64), inbox.len());
         for input in inbox {
             left -= 1;
-            if left % batch != 0 && self.cluster.hosts[id].is_up() {
+            if left % batch != 0 && !matches!(input, Input::Timeout) && self.cluster.hosts[id].is_up() {
                 self.handle(id, input);
             } else {
                 self.deliver(id, input)?;
@@ -121,7 +225,7 @@ impl World {
                 let (from, packet) = self.agenda.take(slot);
                 node.handle_packet(now, from, packet);
             }
-            Input::Timeout => node.handle_timeout(now),
+            Input::Timeout => {}
             Input::Written { durable } => {
                 self.timeline.note(Detail::Reasons, time, Some(id), || format!("written, durable: {durable}"));
                 node.handle_written(now, durable);
@@ -137,45 +241,28 @@ impl World {
         }
     }
 
-    /// All that follows the handling of inputs. It goes by the last reading of the clock, however old.
+    /// All that follows the handling of inputs.
     pub(super) fn finish_step(&mut self, id: NodeId, cue: Cue) -> Verdict {
-        let daemon = self.daemon(id);
-        let status = daemon.node.status(daemon.read_at);
-        let mut point = self.springs(Cue::AnyStep);
-        if self.trap.is_some() {
-            let cue = match self.cluster.hosts[id].page.as_ref().map(|page| &page.status) {
-                _ if cue == Cue::ChangesSeats => cue,
-                Some(old) if old.ring.id != status.ring.id => Cue::InstallsRing,
-                Some(old) if old.lease.is_none() && status.lease.is_some() => Cue::GainsQuorum,
-                _ => cue,
-            };
-            point = Some(cue).filter(|&cue| cue != Cue::AnyStep).and_then(|cue| self.springs(cue));
-        }
-        if point != Some(Point::BeforePublishing) {
-            self.publish(id, status)?;
-            if self.start_write(id)? {
-                point = point.or_else(|| self.springs(Cue::StartsWrite));
+        let mut stepping = Stepping { freezes_at: self.springs(Cue::AnyStep), world: self, id, cue, sent: 0 };
+        let (next, freezes_at) = (stepping.run(), stepping.freezes_at);
+        self.timeline.note_traces(self.cluster.now, id);
+        match (next, freezes_at) {
+            (Err(Interrupt::Failed(failure)), _) => Err(failure),
+            (_, Some(point)) => {
+                self.note(Detail::Story, Some(id), || format!("freezes {point:?}"));
+                (self.daemon(id).interrupted, self.trapped) = (true, Some(id));
+                self.set_timer(id);
+                self.apply(Action::Pause(id))
             }
-            self.send_all(id, point)?;
-        }
-        if let Some(point) = point {
-            self.note(Detail::Story, Some(id), || format!("freezes {point:?}"));
-            (self.daemon(id).interrupted, self.trapped) = (true, Some(id));
-            self.set_timer(id);
-            return self.apply(Action::Pause(id));
-        }
-        self.start_write(id)?;
-        self.take_deliveries(id)?;
-        while let Some(event) = self.daemon(id).node.poll_event() {
-            self.tell(id, &event)?;
-            if let Event::Exit(_) = event {
-                self.send_all(id, None)?;
+            (Ok(Next::Exit(_)), None) => {
                 self.end_daemon(id);
-                return Ok(());
+                Ok(())
+            }
+            (_, None) => {
+                self.set_timer(id);
+                self.checks.stepped(&self.cluster, id)
             }
         }
-        self.set_timer(id);
-        self.checks.stepped(&self.cluster, id)
     }
 
     fn springs(&mut self, cue: Cue) -> Option<Point> {
@@ -187,7 +274,12 @@ impl World {
         self.trap.take().map(|trap| trap.point)
     }
 
-    fn publish(&mut self, id: NodeId, status: Status) -> Verdict {
+    fn publish(&mut self, id: NodeId, status: Status, events: &[Event]) -> Verdict {
+        self.show(id, status)?;
+        events.iter().try_for_each(|event| self.tell(id, event))
+    }
+
+    fn show(&mut self, id: NodeId, status: Status) -> Verdict {
         let (now, host) = (self.cluster.now, &mut self.cluster.hosts[id]);
         if host.page.as_ref().is_some_and(|page| page.status == status) {
             return Ok(());
@@ -227,44 +319,11 @@ impl World {
         });
     }
 
-    fn start_write(&mut self, id: NodeId) -> Verdict<bool> {
-        let Some(write) = self.daemon(id).node.poll_write() else { return Ok(false) };
+    fn start_write(&mut self, id: NodeId, write: Write) -> Verdict {
         self.note(Detail::Reasons, Some(id), || format!("writes {} bytes: {:?}", write.entry.len(), write.kind));
         let (now, sync) = (self.cluster.now, self.cluster.sync);
         let done = self.cluster.hosts[id].disk.start(write, now, sync, &mut self.rng);
         self.agenda.add(done.or_else(|why| fail("write out of turn", format!("node {id}: {why}")))?, Due::Disk(id));
-        Ok(true)
-    }
-
-    /// Sends what the node has, or as much as `point` lets out. The rest of that batch waits in `unsent`.
-    fn send_all(&mut self, id: NodeId, point: Option<Point>) -> Verdict {
-        self.timeline.note_traces(self.cluster.now, id);
-        let mut allowed = match point {
-            None => usize::MAX,
-            Some(Point::BeforePublishing) => 0,
-            Some(Point::AfterSending(count)) => count,
-        };
-        let mut transmit = mem::take(&mut self.transmit);
-        for batches in 0.. {
-            let daemon = self.daemon(id);
-            if allowed == 0 || !daemon.node.poll_transmit(daemon.read_at, &mut transmit) {
-                break;
-            }
-            if batches == ENDLESS {
-                return fail("busy loop", format!("node {id} never runs out of packets to send"));
-            }
-            for &to in &transmit.to {
-                for bytes in transmit.bytes.chunks(transmit.segment_size.unwrap_or(usize::MAX)) {
-                    if allowed == 0 {
-                        self.daemon(id).unsent.push((transmit.link, to, bytes.to_vec()));
-                    } else {
-                        allowed -= 1;
-                        self.send(Datagram { from: id, link: transmit.link, to, bytes });
-                    }
-                }
-            }
-        }
-        self.transmit = transmit;
         Ok(())
     }
 

@@ -3,7 +3,8 @@
 use std::net::SocketAddr;
 use std::rc::Rc;
 
-use quorum::{Holders, Node, Report, Request, RequestId, Status};
+use quorum::driver::Driver;
+use quorum::{Event, Holders, Node, Report, Request, RequestId, Status};
 use totem::{BootTime, NodeId};
 
 use super::agenda::Slot;
@@ -27,6 +28,7 @@ pub struct Host {
 
 pub struct Daemon {
     pub node: Box<Node>,
+    pub(super) driver: Driver,
     pub paused: bool,
     pub stopping: bool,
     /// It has reported quorum since it started.
@@ -37,6 +39,7 @@ pub struct Daemon {
     pub(super) inbox: Vec<Input>,
     /// It froze within a step, and has yet to publish or to send.
     pub(super) interrupted: bool,
+    pub(super) unpublished: Option<(Status, Vec<Event>)>,
     pub(super) unsent: Vec<(u8, SocketAddr, Vec<u8>)>,
     /// When the agenda next wakes it.
     pub(super) timer: Time,

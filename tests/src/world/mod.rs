@@ -15,7 +15,7 @@ use std::rc::Rc;
 
 use fastrand::Rng;
 use quorum::{Answer, RequestId, Stored};
-use totem::{NodeId, Transmit};
+use totem::NodeId;
 
 pub use action::Action;
 pub use disk::DiskHealth;
@@ -92,7 +92,6 @@ pub struct World {
     pub meddler: Option<Box<dyn Meddler>>,
     rng: Rng,
     agenda: Agenda,
-    transmit: Transmit,
     requests: u64,
     trap: Option<Trap>,
     trapped: Option<NodeId>,
@@ -128,7 +127,6 @@ impl World {
             meddler: None,
             rng,
             agenda,
-            transmit: Transmit::default(),
             requests: 0,
             trap: None,
             trapped: None,
