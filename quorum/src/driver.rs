@@ -74,18 +74,21 @@ impl Driver {
         env.publish(status, events)
     }
 
-    /// Returns whether nothing is left to send.
+    /// Sends what is ready, and only then orders more group messages. Returns whether nothing is left of either.
     fn send<E: Environment>(&mut self, env: &mut E) -> Result<bool, E::Interrupt> {
-        for sent in 0..TRANSMITS_PER_STEP {
+        let mut sent = 0;
+        while sent < TRANSMITS_PER_STEP {
             let now = env.now();
-            if !env.node().poll_transmit(now, &mut self.transmit) {
+            if env.node().poll_transmit(now, &mut self.transmit) {
+                // On the representative, a local sender need not wait while its message goes to every other node.
+                if sent == 0 && env.node().order().delivers_own() {
+                    env.deliver()?;
+                }
+                env.send(&self.transmit)?;
+                sent += 1;
+            } else if !env.node().advance_order(now) {
                 return Ok(true);
             }
-            // On the representative, a local sender need not wait while its message goes to every other node.
-            if sent == 0 && env.node().order().delivers_own() {
-                env.deliver()?;
-            }
-            env.send(&self.transmit)?;
         }
         Ok(false)
     }

@@ -254,7 +254,12 @@ impl Node {
         self.totem.poll_transmit(now, transmit)
     }
 
-    /// Process groups. Their deliveries appear during `poll_transmit`.
+    /// Orders and delivers group messages. True if there may be more to send, or to order.
+    pub(crate) fn advance_order(&mut self, now: BootTime) -> bool {
+        self.totem.advance_order(now)
+    }
+
+    /// Process groups. Their deliveries appear during the driver's step.
     pub fn order(&mut self) -> &mut totem::Order {
         self.totem.order()
     }
@@ -276,7 +281,7 @@ impl Node {
         self.deadline.min(self.totem.delivery_deadline())
     }
 
-    /// Group messages need only `poll_transmit`, so before this time `handle_timeout` has nothing to do.
+    /// Group messages need only `advance_order`, so before this time `handle_timeout` has nothing to do.
     pub fn deadline_besides_messages(&self) -> BootTime {
         self.deadline.min(self.totem.deadline())
     }

@@ -163,7 +163,13 @@ impl Rig {
 
     fn step(&mut self, index: usize) {
         let mut train = Train::default();
-        while self.hosts[index].order.poll_transmit(self.now, &mut train) {
+        loop {
+            if !self.hosts[index].order.poll_transmit(self.now, &mut train) {
+                match self.hosts[index].order.advance(self.now) {
+                    true => continue,
+                    false => break,
+                }
+            }
             if self.wire.keeps_trains_whole && train.bytes.len() > self.wire.largest {
                 continue;
             }

@@ -263,11 +263,15 @@ impl<P: Policy> Totem<P> {
 
     /// Group messages go only when nothing of membership's own waits, so that no token is ever behind them.
     pub fn poll_transmit(&mut self, now: BootTime, transmit: &mut Transmit) -> bool {
-        if self.network.transport.poll_transmit(transmit) {
-            return true;
-        }
+        self.network.transport.poll_transmit(transmit)
+            || (!self.stopped && self.network.poll_batch(now, &self.view, &self.peers, &mut self.order, transmit))
+    }
+
+    /// Orders and delivers group messages, and shuns a member that holds them up. To be called whenever
+    /// `poll_transmit` runs dry, until this gives false.
+    pub fn advance_order(&mut self, now: BootTime) -> bool {
         self.order.set_timeout(self.timeout());
-        if !self.stopped && self.network.poll_batch(now, &self.view, &self.peers, &mut self.order, transmit) {
+        if !self.stopped && self.order.advance(now) {
             return true;
         }
         while let Some(id) = self.order.poll_stuck() {
@@ -289,7 +293,7 @@ impl<P: Policy> Totem<P> {
         self.deadline
     }
 
-    /// When `poll_transmit` or `advance` has work on behalf of ordered delivery.
+    /// When `advance_order` or `advance` has work on behalf of ordered delivery.
     pub fn delivery_deadline(&self) -> BootTime {
         if self.stopped { BootTime::NEVER } else { self.order.deadline().min(self.deadline) }
     }

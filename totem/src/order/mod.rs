@@ -61,8 +61,17 @@ enum Phase {
     Entered,
 }
 
-/// Work is done in `poll_transmit`: call it until it gives nothing after any input and at `deadline`, then take the
-/// deliveries.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Work {
+    /// Something has come in, or gone out, since the log was last read.
+    Due,
+    /// All is ordered and read. Unless that leaves something to send, only the timer remains to be set.
+    Finishing,
+    Done,
+}
+
+/// After any input, and at `deadline`: empty `poll_transmit` and call `advance`, in turn, until that gives false. Then
+/// take the deliveries.
 pub struct Order {
     me: NodeId,
     epoch: Epoch,
@@ -79,7 +88,7 @@ pub struct Order {
     /// Actions that wait for a ring to be entered.
     waiting: Vec<(ClientId, Action)>,
     stuck: Vec<NodeId>,
-    touched: bool,
+    work: Work,
     wake: BootTime,
 }
 
@@ -98,7 +107,7 @@ impl Order {
             involved: false,
             waiting: Vec::new(),
             stuck: Vec::new(),
-            touched: true,
+            work: Work::Due,
             wake: BootTime::NEVER,
         }
     }
@@ -139,47 +148,49 @@ impl Order {
         let ready = self.ready.as_ref().map(|(past, _)| past.holding());
         self.epoch.greet(Hello { entered: self.past.as_ref().map(Past::holding), ready });
         self.stuck.clear();
-        self.touched = true;
+        self.work = Work::Due;
     }
 
     pub fn handle_packet(&mut self, now: BootTime, from: NodeId, packet: &[u8]) {
         self.epoch.handle_packet(now, from, packet);
-        self.touched = true;
+        self.work = Work::Due;
     }
 
+    /// What is ready to go. It orders and delivers nothing.
     pub fn poll_transmit(&mut self, now: BootTime, train: &mut Train) -> bool {
-        if !self.touched && now < self.wake {
+        let sends = now >= self.deadline() && self.epoch.poll_transmit(now, train);
+        if sends {
+            self.work = Work::Due;
+        }
+        sends
+    }
+
+    /// Orders what has come in, and delivers what is ordered. True if `poll_transmit` and then this must be called again.
+    pub fn advance(&mut self, now: BootTime) -> bool {
+        if now < self.deadline() {
             return false;
         }
         if now > mem::replace(&mut self.wake, BootTime::NEVER) + self.epoch.star.limits.timeout / 8 {
             // This node was stalled, and the others' answers may be waiting unread.
             self.epoch.excuse_all(now);
         }
-        self.touched = true;
-        if self.epoch.poll_transmit(now, train) {
-            return true;
+        if self.work == Work::Finishing {
+            self.epoch.find_stuck(now, &mut self.stuck);
+            (self.work, self.wake) = (Work::Done, self.epoch.deadline(now));
+            return false;
         }
         self.read_log(now);
-        loop {
-            let admitted = self.epoch.admit(now);
-            if admitted {
-                self.read_log(now);
-            }
-            if self.epoch.poll_transmit(now, train) {
-                return true;
-            }
-            if !admitted {
-                break;
-            }
+        let admitted = self.epoch.admit(now);
+        if admitted {
+            self.read_log(now);
         }
-        self.epoch.find_stuck(now, &mut self.stuck);
-        (self.touched, self.wake) = (false, self.epoch.deadline(now));
-        false
+        self.work = if admitted { Work::Due } else { Work::Finishing };
+        true
     }
 
-    /// When `poll_transmit` next has work.
+    /// When `poll_transmit` and `advance` next have work.
     pub fn deadline(&self) -> BootTime {
-        if self.touched { BootTime(0) } else { self.wake }
+        if self.work == Work::Done { self.wake } else { BootTime(0) }
     }
 
     /// A member that has held delivery up for a whole timeout.
@@ -206,7 +217,7 @@ impl Order {
 
     /// Memory stays bounded as long as the caller heeds `has_room` and `may_send`.
     pub fn submit(&mut self, client: ClientId, action: Action) {
-        self.touched = true;
+        self.work = Work::Due;
         if !matches!(self.phase, Phase::Entered) {
             return self.waiting.push((client, action));
         }
