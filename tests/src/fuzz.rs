@@ -85,11 +85,11 @@ pub fn play(target: Target, seed: u64, detail: Detail) -> Outcome {
 impl Fuzzer {
     fn reseal(&mut self, mut packet: Vec<u8>) -> Option<Vec<u8>> {
         let header = self.realm.read(&packet).ok()?;
-        let cipher = self.realm.cipher(&self.key, header.from, header.incarnation)?;
-        let mut payload = cipher.open(&header, &mut packet)?.to_vec();
+        let opener = self.realm.opener(&self.key, header.from, header.incarnation)?;
+        let mut payload = opener.open(&mut packet)?.to_vec();
         mutate(&mut self.rng, &mut payload, &NUMBERS);
         let mut packet = [&[0; HEADER], &payload[..], &[0; TAG]].concat();
-        cipher.seal(&self.realm, &header, &mut packet);
+        self.realm.sealer(&self.key, header.from, header.incarnation)?.seal(&self.realm, &header, &mut packet);
         Some(packet)
     }
 }

@@ -3,7 +3,8 @@
 //! A reader skips fields that it does not know, and ignores a whole message that has a variant which it does not
 //! know. So that versions can share a cluster:
 //!
-//! - A number keeps its meaning and its type for good, and is never used again.
+//! - A number keeps its meaning and its type for good. Only an `Option` field may be dropped, and its number is never
+//!   used again.
 //! - A new field takes the next number, and is an `Option` or has `skip_if = "codec::is_default"`. While it is absent
 //!   or default, the bytes stay as they were, and so does any fingerprint of them.
 //! - An `Option` field with an enum anywhere inside has `with = "codec::strict"`.

@@ -11,6 +11,7 @@ mod order;
 mod policy;
 mod promise;
 mod report;
+pub mod seal;
 mod time;
 mod timing;
 mod transport;
@@ -22,5 +23,6 @@ pub use order::{Action, ClientId, Delivery, GroupEvent, Order, Process, Reason, 
 pub use policy::{Assessment, Ballot, Policy, Wire};
 pub use promise::{Held, Terms};
 pub use report::{Counters, Cut, Departure, LinkReport, Rejected, Rejection, Sighting, Transmit};
+pub use seal::PROTOCOL_VERSION;
 pub use time::BootTime;
-pub use transport::{PROTOCOL_VERSION, Route, seal};
+pub use transport::Route;

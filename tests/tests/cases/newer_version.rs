@@ -32,24 +32,19 @@ fn array(items: &[&[u8]]) -> Vec<u8> {
     [encoder.into_writer(), items.concat()].concat()
 }
 
-/// Adds a field to a struct or variant, and to any that it merely wraps.
-fn with_extra_field(value: &[u8]) -> Vec<u8> {
-    let Some(mut fields) = items(value) else { return value.to_vec() };
-    let (absent, extra) = (codec::encode(&None::<u8>), codec::encode(&("news", [1, 2, 3])));
-    let wrapped;
-    match fields[..] {
-        [variant, body] if codec::decode::<u8>(variant).is_ok() && items(body).is_some() => {
-            return array(&[variant, &with_extra_field(body)]);
-        }
-        [only] => {
-            wrapped = with_extra_field(only);
-            fields[0] = &wrapped;
-        }
-        _ => {}
+/// Adds a field to a variant, and to any variant that it merely wraps. `None` if the value is no variant.
+fn with_extra_field(value: &[u8]) -> Option<Vec<u8>> {
+    let [variant, body] = items(value)?[..] else { return None };
+    codec::decode::<u8>(variant).ok()?;
+    let mut fields = items(body)?;
+    let wrapped = if let [only] = fields[..] { with_extra_field(only) } else { None };
+    if let Some(wrapped) = &wrapped {
+        fields[0] = wrapped;
     }
+    let (absent, extra) = (codec::encode(&None::<u8>), codec::encode(&("news", [1, 2, 3])));
     fields.resize(UNUSED, &absent);
     fields.push(&extra);
-    array(&fields)
+    Some(array(&[variant, &array(&fields)]))
 }
 
 /// Makes one node's packets, and every node's state, look as a later version would write them.
@@ -63,22 +58,24 @@ struct Newer {
 impl Meddler for Newer {
     fn forge_packets(&mut self, packet: &[u8]) -> Option<Vec<Vec<u8>>> {
         let header = self.realm.read(packet).ok().filter(|header| header.from == self.id)?;
-        let cipher = self.realm.cipher(&self.key, header.from, header.incarnation).unwrap();
-        let payload = cipher.open(&header, &mut packet.to_vec()).unwrap().to_vec();
+        let opener = self.realm.opener(&self.key, header.from, header.incarnation).unwrap();
+        let mut sealer = self.realm.sealer(&self.key, header.from, header.incarnation).unwrap();
+        let payload = opener.open(&mut packet.to_vec()).unwrap().to_vec();
         let payloads = match header.channel {
             Channel::Order => vec![payload],
-            _ => vec![with_extra_field(&payload), codec::encode(&(UNUSED, ["an extra message"]))],
+            _ => vec![with_extra_field(&payload).unwrap(), codec::encode(&(UNUSED, ["an extra message"]))],
         };
         let sealed = payloads.iter().zip(header.counter * 2..).map(|(payload, counter)| {
             let mut packet = [&[0; HEADER], &payload[..], &[0; TAG]].concat();
-            cipher.seal(&self.realm, &Header { counter, ..header }, &mut packet);
+            sealer.seal(&self.realm, &Header { counter, ..header }, &mut packet);
             packet
         });
         Some(sealed.collect())
     }
 
     fn forge_state(&mut self, file: &[u8]) -> Option<Stored> {
-        let entries: Vec<_> = journal::read(file).unwrap().entries.into_iter().map(with_extra_field).collect();
+        let entries: Vec<_> =
+            journal::read(file).unwrap().entries.into_iter().map(|entry| with_extra_field(entry).unwrap()).collect();
         self.states_read.set(self.states_read.get() + 1);
         Some(Stored::from_entries(entries.iter().map(Vec::as_slice)).unwrap())
     }

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use super::wire::OVERHEAD;
 use crate::BootTime;
-use crate::transport::SAFE_PACKET;
+use crate::seal::SAFE_PACKET;
 
 /// The UDP payloads of a WireGuard tunnel, of Ethernet under IPv6 and IPv4, and of jumbo frames.
 const STEPS: [usize; 4] = [1372, 1452, 1472, 8952];

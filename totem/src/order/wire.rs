@@ -6,7 +6,7 @@ use std::time::Duration;
 use bytes::{Buf, BufMut};
 
 use super::rope::Rope;
-use crate::transport::{HEADER, TAG};
+use crate::seal::{HEADER, TAG};
 use crate::{BootTime, Member, NodeId, RingSeq, fingerprint};
 
 /// What a datagram spends on other things than stream bytes.

@@ -2,7 +2,6 @@
 
 mod chunks;
 mod path;
-pub mod seal;
 mod session;
 mod train;
 mod window;
@@ -13,11 +12,11 @@ use std::time::Duration;
 
 use chunks::{Chunk, Chunks, Pieces, Progress};
 pub use path::Path;
-pub use seal::{Channel, HEADER, PROTOCOL_VERSION, SAFE_PACKET, SAFE_PAYLOAD, TAG};
-use seal::{Cipher, Header, Realm};
 use session::{Challenge, Session};
 pub use session::{Opened, Origin, Welcome};
 
+pub use crate::seal::Channel;
+use crate::seal::{HEADER, Header, Realm, SAFE_PACKET, SAFE_PAYLOAD, Sealer, TAG};
 use crate::{BootTime, Counters, Incarnation, Key, KeyId, MAX_NODES, NodeId, Rejected, Rejection, Transmit, codec};
 
 const MAX_CONTACTS: usize = 2 * MAX_NODES;
@@ -68,7 +67,7 @@ pub struct Transport {
     realm: Realm,
     /// Every key that is accepted.
     keys: Vec<(KeyId, Key)>,
-    sealer: Option<Cipher>,
+    sealer: Option<Sealer>,
     /// The last key other than the sealing one that a peer was found to use.
     pub other_key_in_use: Option<KeyId>,
     counter: u64,
@@ -118,10 +117,10 @@ impl Transport {
     pub fn set_keys(&mut self, sealing: &Key, also_accepted: &[&Key]) {
         self.keys = [sealing].iter().chain(also_accepted).map(|&key| (key.id(), key.clone())).collect();
         if self.sealer.as_ref().is_none_or(|sealer| sealer.key != sealing.id()) {
-            self.sealer = self.realm.cipher(sealing, self.me, self.incarnation);
+            self.sealer = self.realm.sealer(sealing, self.me, self.incarnation);
         }
         for session in self.contacts.values_mut().filter_map(|contact| contact.session.as_mut()) {
-            session.ciphers.retain(|cipher| self.keys.iter().any(|(id, _)| *id == cipher.key));
+            session.openers.retain(|opener| self.keys.iter().any(|(id, _)| *id == opener.key));
         }
     }
 
@@ -241,17 +240,24 @@ impl Transport {
         transmit.bytes.extend_from_slice(&[0; HEADER]);
         transmit.bytes.extend_from_slice(payload);
         transmit.bytes.extend_from_slice(&[0; TAG]);
-        self.seal(channel, link, to, &mut transmit.bytes);
+        self.seal(channel, link, to, &mut transmit.bytes, usize::MAX);
         self.counters.packets_sent += transmit.to.len() as u64;
         self.outbox.push_back(transmit);
     }
 
-    /// Seals in place a payload that has `HEADER` spare bytes before it and `TAG` after it.
-    pub fn seal(&mut self, channel: Channel, link: u8, to: Option<NodeId>, packet: &mut [u8]) {
-        let Some(sealer) = &self.sealer else { return packet.fill(0) };
-        self.counter += 1;
-        let (from, incarnation, counter) = (self.me, self.incarnation, self.counter);
-        sealer.seal(&self.realm, &Header { key: sealer.key, from, incarnation, counter, channel, link, to }, packet);
+    /// Seals in place datagrams of `segment` bytes each, of which the last may be shorter. Returns how many.
+    fn seal(&mut self, channel: Channel, link: u8, to: Option<NodeId>, datagrams: &mut [u8], segment: usize) -> u64 {
+        let (from, incarnation, counter) = (self.me, self.incarnation, self.counter + 1);
+        match &mut self.sealer {
+            Some(sealer) => {
+                let first = Header { key: sealer.key, from, incarnation, counter, channel, link, to };
+                sealer.seal_all(&self.realm, &first, datagrams, segment);
+            }
+            None => datagrams.fill(0),
+        }
+        let count = datagrams.len().div_ceil(segment) as u64;
+        self.counter += count;
+        count
     }
 
     fn recycle(&mut self, transmit: Transmit) {

@@ -5,10 +5,10 @@ use std::time::Duration;
 
 use minicbor::{Decode, Encode};
 
-use super::seal::{Channel, Cipher, Header};
 use super::window::Window;
 use super::{MAX_CONTACTS, Path, SAFE_PAYLOAD, Transport};
 use crate::codec::{self, Unreadable};
+use crate::seal::{Channel, Header, Opener};
 use crate::{BootTime, Incarnation, KeyId, NodeId, Rejection};
 
 const RETIRED_KEPT: usize = 8;
@@ -16,7 +16,7 @@ const RETIRED_KEPT: usize = 8;
 pub struct Session {
     pub incarnation: Incarnation,
     /// One for each cluster key that it has used.
-    pub(super) ciphers: Vec<Cipher>,
+    pub(super) openers: Vec<Opener>,
     window: Option<Window>,
     pub heard_at: Option<BootTime>,
 }
@@ -96,23 +96,23 @@ impl Transport {
         } else if for_another {
             return Err(Rejection::Misaddressed);
         }
-        let derive = || self.realm.cipher(key, header.from, header.incarnation).ok_or(Rejection::Rubbish);
+        let derive = || self.realm.opener(key, header.from, header.incarnation).ok_or(Rejection::Rubbish);
         let contact = self.contacts.get_mut(&header.from);
         let Some(contact) = contact.filter(|contact| contact.incarnation() == Some(header.incarnation)) else {
             if header.to.is_none() && !welcome.unaddressed {
                 return Ok(Opened::Nothing);
             }
-            let cipher = derive()?;
-            let payload = cipher.open(header, packet).ok_or(Rejection::Rubbish)?;
-            return self.meet(now, from, header, cipher, payload, (welcome.promised)(header.from));
+            let opener = derive()?;
+            let payload = opener.open(packet).ok_or(Rejection::Rubbish)?;
+            return self.meet(now, from, header, opener, payload, (welcome.promised)(header.from));
         };
         let Some(session) = &mut contact.session else { return Ok(Opened::Nothing) };
-        if !session.ciphers.iter().any(|cipher| cipher.key == header.key) {
-            session.ciphers.reserve_exact(1);
-            session.ciphers.push(derive()?);
+        if !session.openers.iter().any(|opener| opener.key == header.key) {
+            session.openers.reserve_exact(1);
+            session.openers.push(derive()?);
         }
-        let cipher = session.ciphers.iter().find(|cipher| cipher.key == header.key);
-        let payload = cipher.and_then(|cipher| cipher.open(header, packet)).ok_or(Rejection::Rubbish)?;
+        let opener = session.openers.iter().find(|opener| opener.key == header.key);
+        let payload = opener.and_then(|opener| opener.open(packet)).ok_or(Rejection::Rubbish)?;
         let window = session.window.get_or_insert_with(|| Window::from(0));
         if !window.admit(header.counter) {
             return Err(Rejection::Replayed);
@@ -161,7 +161,7 @@ impl Transport {
         now: BootTime,
         from: SocketAddr,
         header: &Header,
-        cipher: Cipher,
+        opener: Opener,
         payload: &[u8],
         promised: Option<bool>,
     ) -> Result<Opened<'static>, Rejection> {
@@ -211,7 +211,7 @@ impl Transport {
         let window = Some(Window::from(header.counter + 1));
         contact.replace(Session {
             incarnation: header.incarnation,
-            ciphers: vec![cipher],
+            openers: vec![opener],
             window,
             heard_at: Some(now),
         });
@@ -224,7 +224,7 @@ impl Transport {
     pub fn vouch(&mut self, node: NodeId, incarnation: Incarnation) {
         let contact = self.contacts.entry(node).or_default();
         if contact.incarnation() != Some(incarnation) {
-            contact.replace(Session { incarnation, ciphers: Vec::new(), window: None, heard_at: None });
+            contact.replace(Session { incarnation, openers: Vec::new(), window: None, heard_at: None });
         }
     }
 

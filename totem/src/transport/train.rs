@@ -35,10 +35,8 @@ impl Transport {
         } else {
             transmit.bytes.clone_from(&train.bytes);
         }
-        for datagram in transmit.bytes.chunks_mut(train.segment) {
-            self.seal(Channel::Order, link, addressee, datagram);
-            self.counters.packets_sent += transmit.to.len() as u64;
-        }
+        let datagrams = self.seal(Channel::Order, link, addressee, &mut transmit.bytes, train.segment);
+        self.counters.packets_sent += datagrams * transmit.to.len() as u64;
         transmit.link = link;
         transmit.segment_size = (transmit.bytes.len() > train.segment).then_some(train.segment);
         !transmit.to.is_empty()
