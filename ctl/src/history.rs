@@ -127,6 +127,12 @@ pub fn describe(event: &HistoryEvent) -> String {
                 *length_ms as f64 / 1e3
             )
         }
+        HistoryEvent::ClockStopped { length_ms } => {
+            format!(
+                "CLOCK STOPPED: this host was paused or reverted, and lost at least {:.1}s",
+                *length_ms as f64 / 1e3
+            )
+        }
         HistoryEvent::Changed { text } => format!("changed: {text}"),
         HistoryEvent::Missed { count } => format!("entries lost here, while the disk hung: {count}"),
         HistoryEvent::Other => "an event of a newer quorumd".to_owned(),

@@ -165,6 +165,7 @@ impl Driver {
                 self.narrator.stopping();
                 self.node.handle_stop(now);
             }
+            Command::ClockStopped(lost) => self.node.handle_clock_stopped(now, lost),
             Command::Written(durable) => self.node.handle_written(now, durable),
             Command::Resolved(name, addresses) => {
                 self.node.handle_resolved(now, &name, &addresses);
@@ -203,6 +204,7 @@ impl Driver {
                 }
                 Event::Exit(_)
                 | Event::Stalled(_)
+                | Event::ClockStopped(_)
                 | Event::Rejected { .. }
                 | Event::Notice { .. }
                 | Event::Diverged { .. } => {}

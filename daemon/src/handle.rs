@@ -8,6 +8,7 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::net::UnixStream;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+use std::time::Duration;
 
 use arc_swap::ArcSwap;
 use nix::sys::eventfd::{EfdFlags, EventFd};
@@ -38,6 +39,8 @@ pub enum Command {
     Stop,
     /// From the disk thread: whether the write under way is durable.
     Written(bool),
+    /// From the thread that reads the hardware clock: the boot clock has stood still for that long.
+    ClockStopped(Duration),
     /// From the resolver: what a host name stands for now.
     Resolved(String, Vec<IpAddr>),
     /// From a reload: this host's own addresses, one for each link.

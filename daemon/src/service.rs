@@ -23,7 +23,7 @@ use crate::handle::{self, Command};
 use crate::net::{Resolver, SocketBinder};
 use crate::observe::{log, metrics};
 use crate::os::systemd::{self, Notifier};
-use crate::os::{clock, memory, threads};
+use crate::os::{clock, hardware_clock, memory, threads};
 use crate::storage::{disk, history, holder_lock};
 
 /// Starting again would not help; `EX_CONFIG` in sysexits.h. The units do not restart on it.
@@ -221,6 +221,10 @@ fn serve(parts: Parts<'_>, listener: UnixListener) -> anyhow::Result<Exit> {
     let resolver = Resolver::spawn({
         let handle = handle.clone();
         move |name, addresses| handle.send_blocking(Command::Resolved(name, addresses)).is_ok()
+    })?;
+    hardware_clock::spawn({
+        let handle = handle.clone();
+        move |lost| handle.send_blocking(Command::ClockStopped(lost)).is_ok()
     })?;
     let narrator = Narrator::new(notifier);
     let groups = Groups::new()?;

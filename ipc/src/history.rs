@@ -73,6 +73,10 @@ pub enum HistoryEvent {
     Stalled {
         length_ms: u64,
     },
+    /// The host's clocks stood still for about that long, as in a paused virtual machine, so the lease was dropped.
+    ClockStopped {
+        length_ms: u64,
+    },
     /// The nodes, votes or options changed.
     Changed {
         text: String,

@@ -71,6 +71,8 @@ pub enum Event {
     },
     /// This node did not run for that long.
     Stalled(Duration),
+    /// The boot clock stood still for about that long, so the lease was dropped.
+    ClockStopped(Duration),
     /// Ignored packets: at most one event a second for each cause, with the count since the last.
     Rejected {
         cause: Rejection,

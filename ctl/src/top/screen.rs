@@ -189,7 +189,9 @@ fn event_line(entry: &HistoryEntry) -> Line<'static> {
     let time = timestamp(entry.time());
     let text = Span::from(describe(&entry.event));
     let text = match &entry.event {
-        HistoryEvent::QuorumLost { .. } | HistoryEvent::Stalled { .. } => text.red(),
+        HistoryEvent::QuorumLost { .. } | HistoryEvent::Stalled { .. } | HistoryEvent::ClockStopped { .. } => {
+            text.red()
+        }
         HistoryEvent::Ring { left, .. } if !left.is_empty() => text.yellow(),
         _ => text,
     };

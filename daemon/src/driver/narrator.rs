@@ -45,6 +45,11 @@ impl Narrator {
                 "this daemon did not run for {} ms: its host was paused, swapping or overloaded",
                 length.as_millis()
             ),
+            Event::ClockStopped(length) => warn!(
+                lost_ms = length.as_millis(),
+                "by the hardware clock, this host was paused or reverted for at least {} ms; dropping the lease",
+                length.as_millis()
+            ),
             Event::Rejected { cause, from, claimed_id, count } => {
                 let node = claimed_id.map(|id| format!(", in the name of node {id}")).unwrap_or_default();
                 let packets = if *count == 1 { "packet" } else { "packets" };

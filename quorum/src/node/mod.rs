@@ -24,6 +24,7 @@ mod view;
 use std::collections::BTreeSet;
 use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
+use std::time::Duration;
 
 use addresses::Addresses;
 use commits::Commits;
@@ -210,6 +211,16 @@ impl Node {
 
     pub fn handle_timeout(&mut self, now: BootTime) {
         self.input(now, |_| {});
+    }
+
+    /// The boot clock has stood still for `lost`, as in a paused virtual machine. The promises that this node holds
+    /// may have ended meanwhile, so only new ones count.
+    pub fn handle_clock_stopped(&mut self, now: BootTime, lost: Duration) {
+        self.input(now, |node| {
+            node.outbox.event(Event::ClockStopped(lost));
+            node.totem.drop_held_promises(now);
+            node.recount(now);
+        });
     }
 
     /// A holder counts from before it first reads the status until it confirms its stop.

@@ -90,6 +90,11 @@ impl World {
         ids.into_iter().try_for_each(|id| self.apply(action(id)))
     }
 
+    /// A host's hardware clock says, rightly or not, that its boot clock has lost that much.
+    pub fn tell_clock_stopped(&mut self, id: NodeId, lost: Duration) -> Verdict {
+        self.deliver(id, Input::ClockStopped(lost))
+    }
+
     /// Rewrites a host's file.
     pub fn edit(&mut self, id: NodeId, file: Rc<File>) {
         self.note(Detail::Reasons, Some(id), || format!("has {file:?}"));

@@ -237,6 +237,7 @@ impl World {
                 }
             }
             Input::Holders => node.handle_holders(now, holders.unwrap_or_default()),
+            Input::ClockStopped(lost) => node.handle_clock_stopped(now, lost),
             Input::Stop => node.handle_stop(now),
         }
     }

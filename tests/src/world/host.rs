@@ -2,6 +2,7 @@
 
 use std::net::SocketAddr;
 use std::rc::Rc;
+use std::time::Duration;
 
 use quorum::driver::Driver;
 use quorum::{Event, Holders, Node, Report, Request, RequestId, Status};
@@ -52,6 +53,7 @@ pub(super) enum Input {
     Request(RequestId, Box<Request>),
     Names,
     Holders,
+    ClockStopped(Duration),
     Stop,
 }
 

@@ -3,6 +3,7 @@
 mod newer_version;
 mod record;
 mod rings;
+mod stopped_clock;
 
 use std::time::Duration;
 

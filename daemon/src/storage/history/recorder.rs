@@ -73,6 +73,7 @@ impl Recorder {
                 self.handle.vitals().longest_stall.note(clock::now(), *length);
                 self.record(HistoryEvent::Stalled { length_ms: view::millis(*length) });
             }
+            Event::ClockStopped(length) => self.record(HistoryEvent::ClockStopped { length_ms: view::millis(*length) }),
             Event::Settings { changes } => {
                 let rest = changes.len().checked_sub(MAX_CHANGES + 1).map(|more| format!("{} more", more + 1));
                 let lines = changes.iter().take(MAX_CHANGES).cloned().chain(rest);
