@@ -93,3 +93,18 @@ groups:
         annotations:
           summary: "The config file on {{ $labels.instance }} differs from the cluster"
           description: "Run `quorumctl status` there."
+
+      - alert: QuorumdConfigInvalid
+        expr: quorumd_config_invalid == 1
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "quorumd on {{ $labels.instance }} would not start with its config file"
+          description: "Run `quorumctl check` there."
+
+      - alert: QuorumdLostWrites
+        expr: quorumd_diverged_states > 0
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.instance }} had acknowledged changes that the cluster lacks"
+          description: "Run `quorumctl why` there."

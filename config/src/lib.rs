@@ -102,6 +102,17 @@ impl ConfigFile {
         Settings { options: self.document.options(), listed: identity.local.is_none(), nodes }
     }
 
+    /// As `settings`, for a running node, which the list may have dropped. `None` while `[local]` matches no address.
+    pub fn settings_of(&self, id: NodeId) -> Result<Option<Settings>, Error> {
+        if self.document.local.is_none() {
+            return Ok(Some(self.settings(&Identity { id, by: "its stored id", local: None })));
+        }
+        Ok(match self.locate(None, Some(id))? {
+            Located::Found(identity) => Some(self.settings(&identity)),
+            Located::NotYet(_) => None,
+        })
+    }
+
     pub fn node_config(&self, identity: &Identity, key: Key) -> Config {
         let document = &self.document;
         Config {

@@ -15,7 +15,7 @@ pub struct Args {
     /// The new host's address or host name, one for each link
     #[arg(required = true, value_name = "ADDRESS", value_parser = config::parse_address)]
     addresses: Vec<Address>,
-    /// [default: one above the highest]
+    /// [default: one that no node has ever had]
     #[arg(long, value_parser = clap::value_parser!(u32).range(1..))]
     id: Option<u32>,
     #[arg(long, value_parser = config::check_name)]
@@ -90,7 +90,5 @@ fn update_own_file(client: &mut Client) -> anyhow::Result<Amended> {
 /// The same command again means the same node, and prints its file again.
 fn id_for(addresses: &[String], report: &Report) -> u32 {
     let same = report.nodes.iter().find(|node| node.listed && node.spec.addresses == addresses);
-    let above = report.nodes.last().and_then(|node| node.spec.id.checked_add(1));
-    let free = || (1..).find(|&id| report.node(id).is_none());
-    same.map(|node| node.spec.id).or(above).or_else(free).unwrap_or(1)
+    same.map_or(report.unused_id, |node| node.spec.id)
 }

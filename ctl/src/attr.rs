@@ -1,11 +1,13 @@
 //! `quorumctl attr`: the replicated attributes.
 
 use std::io::{self, IsTerminal, Read};
+use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
 use anyhow::{Context as _, ensure};
 use quorum::MAX_ATTR_VALUE;
-use quorumd_ipc::{AttrChange, Condition, Listing, Written};
+use quorumd_ipc::{Attr, AttrChange, Condition, Listing, Written};
+use quorumd_state::store;
 
 use super::text::printable;
 use super::{Context, Outcome};
@@ -39,6 +41,9 @@ pub enum Command {
     List {
         /// Only the keys that begin with this
         prefix: Option<String>,
+        /// Read a saved state, such as /var/lib/quorumd/state.saved-*, and ask no daemon
+        #[arg(long, value_name = "FILE", conflicts_with = "stale")]
+        from: Option<PathBuf>,
         #[command(flatten)]
         read: Reading,
     },
@@ -78,16 +83,16 @@ impl From<OnlyIf> for Condition {
 }
 
 pub fn run(command: Command, context: &Context) -> Outcome {
-    let mut client = context.connect()?;
     match command {
         Command::Set { key, value, only_if, .. } => {
-            let revision = client.set_attr(&key, &value.map_or_else(read_value, Ok)?, only_if.into())?;
+            let revision = context.connect()?.set_attr(&key, &value.map_or_else(read_value, Ok)?, only_if.into())?;
             context.show(&Written { revision }, String::new)?;
         }
         Command::Del { key, only_if } => {
-            context.show(&Written { revision: client.delete_attr(&key, only_if.into())? }, String::new)?;
+            context.show(&Written { revision: context.connect()?.delete_attr(&key, only_if.into())? }, String::new)?;
         }
         Command::Get { key, read } => {
+            let mut client = context.connect()?;
             let attr = if read.stale { client.stale_attr(&key) } else { client.attr(&key) };
             let attr = attr?.with_context(|| format!("{key:?} is not set"))?;
             context.show(&attr, || {
@@ -99,14 +104,18 @@ pub fn run(command: Command, context: &Context) -> Outcome {
                 }
             })?;
         }
-        Command::List { prefix, read } => {
+        Command::List { prefix, from, read } => {
             let prefix = prefix.unwrap_or_default();
-            let listing =
-                Listing { attrs: if read.stale { client.stale_attrs(&prefix) } else { client.attrs(&prefix) }? };
+            let attrs = match from {
+                Some(file) => saved_attrs(&file, &prefix)?,
+                None if read.stale => context.connect()?.stale_attrs(&prefix)?,
+                None => context.connect()?.attrs(&prefix)?,
+            };
+            let listing = Listing { attrs };
             context.show(&listing, || listing.attrs.iter().map(|attr| row(&attr.key, &attr.value)).collect())?;
         }
         Command::Watch { prefix } => {
-            let (now, watch) = client.watch_attrs(&prefix.unwrap_or_default())?;
+            let (now, watch) = context.connect()?.watch_attrs(&prefix.unwrap_or_default())?;
             let now =
                 now.into_iter().map(|it| Ok(AttrChange { key: it.key, value: Some(it.value), revision: it.revision }));
             for change in now.chain(watch) {
@@ -119,6 +128,17 @@ pub fn run(command: Command, context: &Context) -> Outcome {
         }
     }
     Ok(ExitCode::SUCCESS)
+}
+
+fn saved_attrs(file: &Path, prefix: &str) -> anyhow::Result<Vec<Attr>> {
+    let stored = store::read_saved(file).with_context(|| format!("cannot read {} as a state file", file.display()))?;
+    let wanted = stored.attrs().into_iter().flatten().filter(|(key, _)| key.starts_with(prefix));
+    let shown = |(key, attr): (&String, &quorum::Attr)| Attr {
+        key: key.clone(),
+        value: String::from_utf8_lossy(&attr.value).into_owned(),
+        revision: attr.revision,
+    };
+    Ok(wanted.map(shown).collect())
 }
 
 fn row(key: &str, value: &str) -> String {

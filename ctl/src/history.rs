@@ -10,7 +10,7 @@ use quorumd_ipc::{DEFAULT_SOCKET, Error, Exit, History, HistoryEvent};
 use quorumd_state::{history, store};
 
 use super::context::write_out;
-use super::text::{count, id_list, nodes, printable, timestamp};
+use super::text::{count, diverged, id_list, nodes, printable, timestamp};
 use super::{Context, Outcome};
 
 /// The file is there to be read if the daemon is frozen, so the wait for it is short.
@@ -134,6 +134,8 @@ pub fn describe(event: &HistoryEvent) -> String {
             )
         }
         HistoryEvent::Changed { text } => format!("changed: {text}"),
+        HistoryEvent::Diverged { lost_attrs, revision } => format!("DIVERGED: {}", diverged(*lost_attrs, *revision)),
+        HistoryEvent::StateSaved { file } => format!("the state that had diverged is saved in {file}"),
         HistoryEvent::Missed { count } => format!("entries lost here, while the disk hung: {count}"),
         HistoryEvent::Other => "an event of a newer quorumd".to_owned(),
     })

@@ -6,11 +6,12 @@ use std::process::ExitCode;
 use anyhow::{Context as _, ensure};
 use quorum::NodeSpec;
 use quorumd_config::{ConfigFile, DEFAULT_PATH, Document, check_name, key, parse_address};
+use quorumd_state::store;
 use serde_json::json;
 use totem::NodeId;
 
 use super::text::printable;
-use super::{Context, Outcome};
+use super::{Context, Outcome, found};
 
 #[derive(clap::Args)]
 #[command(after_help = "Example: quorumctl init --name web alder=192.0.2.11 birch=192.0.2.12 cedar=192.0.2.13")]
@@ -24,7 +25,7 @@ pub struct Args {
     /// A further host that only votes
     #[arg(long, value_name = "HOST", value_parser = parse_host)]
     witness: Vec<NodeSpec>,
-    /// Where to write the config; the key goes beside it, unless one is there
+    /// Where to write the config; the key goes beside it, unless one is there. Only the default also leaves a permit to found
     #[arg(long, value_name = "FILE", default_value = DEFAULT_PATH)]
     config: PathBuf,
 }
@@ -60,6 +61,14 @@ pub fn run(args: Args, context: &Context) -> Outcome {
     let (key, key_warnings) = if new_key { (key::create(&key_path)?, Vec::new()) } else { file.read_key()? };
     key::write_new(&args.config, text.as_bytes(), 0o644, None).with_context(|| format!("cannot write {path}"))?;
 
+    // Only the default config has a known state folder.
+    let permit = packaged
+        && found::leave_permit(Path::new(store::DEFAULT_DIR))
+            .inspect_err(|cause| {
+                context.note(&format!("warning: this host gets no permit to found the cluster: {cause:#}"));
+            })
+            .is_ok();
+
     for warning in file.warnings.iter().chain(&key_warnings) {
         context.note(&warning.to_string());
     }
@@ -68,11 +77,15 @@ pub fn run(args: Args, context: &Context) -> Outcome {
     }
     let (key_file, key_id) = (key_path.to_string_lossy(), key.id().to_string());
     let config = args.config.to_string_lossy();
-    context.show(&json!({ "config": config, "key_file": key_file, "key_id": key_id, "new_key": new_key }), || {
+    let result =
+        json!({ "config": config, "key_file": key_file, "key_id": key_id, "new_key": new_key, "permit": permit });
+    context.show(&result, || {
         let start = if packaged { "systemctl enable --now quorumd".into() } else { format!("quorumd --config {path}") };
+        let hosts = if permit { "a majority runs, this host among them" } else { "every host runs" };
         format!(
             "Wrote {path}, and {} key {key_id} in {}.\n\
-             Copy both to every host, keeping their owner and mode, then run on each: {start}",
+             Copy both to every host, keeping their owner and mode, then run on each: {start}\n\
+             The cluster is founded once {hosts}.",
             if new_key { "the new" } else { "kept the" },
             printable(&key_file),
         )

@@ -7,6 +7,7 @@ mod change;
 mod check;
 mod context;
 pub mod demo;
+mod found;
 mod group;
 mod history;
 mod import;
@@ -60,7 +61,7 @@ enum Command {
     Run(run::Args),
     /// Exit 0 if quorum would outlast stopping these nodes
     OkToStop(ok_to_stop::Args),
-    /// Add a node to the cluster, and print the config file for its host
+    /// Add a node to the cluster, and print the config file for its host, and update this host's
     Add(add::Args),
     /// Take this node out of the cluster for good
     Leave(leave::Args),
@@ -75,8 +76,10 @@ enum Command {
     /// Change the cluster key
     #[command(subcommand)]
     Key(key::Command),
-    /// Forget this stopped host's state, keeping a copy; it then only joins its cluster
+    /// Forget this stopped host's state, keeping a copy; it then joins its cluster afresh
     Reset(reset::Args),
+    /// Let this blank host found a new cluster with a majority, where it would wait for every node
+    Found(found::Args),
     /// Write a first config and key
     Init(init::Args),
     /// Make a cluster key
@@ -110,6 +113,7 @@ pub fn main() -> ExitCode {
         Command::Group(command) => group::run(command, &context),
         Command::Key(command) => key::run(command, &context),
         Command::Reset(args) => reset::run(args, &context),
+        Command::Found(args) => found::run(args, &context),
         Command::Init(args) => init::run(args, &context),
         Command::Keygen(args) => keygen::run(args, &context),
         Command::Check(args) => check::run(args, &context),

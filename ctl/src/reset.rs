@@ -26,7 +26,7 @@ pub fn run(Args { state_dir }: Args, context: &Context) -> Outcome {
     context.show(&json!({ "state_dir": state_dir, "copy": copy }), || {
         let kept = copy.as_ref().map(|copy| format!("The old state is kept in {}.\n", copy.display()));
         kept.unwrap_or_default()
-            + "This host has no state now. When it starts it joins its cluster, and never founds one."
+            + "This host has no state now. When it starts it joins its cluster. It founds none without `quorumctl found`."
     })?;
     Ok(ExitCode::SUCCESS)
 }

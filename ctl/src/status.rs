@@ -6,7 +6,7 @@ use std::time::Duration;
 use quorumd_config::format_duration;
 use quorumd_ipc::{Ignored, LinkReport, NodeReport, Report, Status};
 
-use super::text::{count, id_list, printable, table};
+use super::text::{self, count, id_list, printable, sick_disks, table};
 use super::{Context, Outcome};
 
 const NOT_QUORATE: u8 = 3;
@@ -30,7 +30,7 @@ pub fn exit_code(status: &Status) -> ExitCode {
 fn summary(report: &Report) -> String {
     let status = &report.status;
     let quorate = match (status.lease_ms, &report.obstacle) {
-        (Some(ms), _) => format!("yes, for {:.2}s if nothing more is heard", ms as f64 / 1e3),
+        (Some(_), _) => "yes".to_owned(),
         (None, Some(obstacle)) => format!("NO: {}", obstacle.text),
         (None, None) => "NO".to_owned(),
     };
@@ -52,8 +52,16 @@ fn summary(report: &Report) -> String {
         ("Ring", format!("{}/{}, members {}", ring.seq, ring.representative, id_list(&status.members))),
         ("Options", options(report)),
     ];
+    let permit = report.permit.then(|| ("Permit", "this host may found the cluster with a majority".to_owned()));
     let leaving = report.leaving.clone().map(|wait| ("Leaving", wait));
-    table(&rows.into_iter().chain(leaving).map(|(name, value)| vec![format!("{name}:"), value]).collect::<Vec<_>>())
+    table(
+        &rows
+            .into_iter()
+            .chain(permit)
+            .chain(leaving)
+            .map(|(name, value)| vec![format!("{name}:"), value])
+            .collect::<Vec<_>>(),
+    )
 }
 
 fn options(report: &Report) -> String {
@@ -99,8 +107,13 @@ pub fn state(node: &NodeReport, status: &Status) -> String {
         None if status.leader == Some(node.spec.id) => "leader",
         None => "member",
     };
-    let marks =
-        [(true, place), (node.spec.witness, "witness"), (node.suspended, "suspended"), (!node.listed, "unlisted")];
+    let marks = [
+        (true, place),
+        (node.spec.witness, "witness"),
+        (node.suspended, "suspended"),
+        (!node.listed, "unlisted"),
+        (node.disk_sick, "sick-disk"),
+    ];
     marks.iter().filter(|(on, _)| *on).map(|(_, word)| *word).collect::<Vec<_>>().join(",")
 }
 
@@ -126,18 +139,24 @@ pub fn round_trip(micros: Option<u64>) -> String {
 /// What is amiss, though quorum may hold.
 pub fn warnings(report: &Report) -> Vec<String> {
     let cut = |&(from, to)| format!("node {} gets no answers from node {}", report.label(from), report.label(to));
-    let mut warnings: Vec<_> = report.cuts.iter().take(MAX_CUTS).map(cut).collect();
+    let lost = |file| format!("this host had acknowledged changes that the cluster lacks; they are saved in {file}");
+    let mut warnings: Vec<_> = report.diverged_states.iter().map(lost).collect();
+    warnings.extend(report.cuts.iter().take(MAX_CUTS).map(cut));
     if report.cuts.len() > MAX_CUTS {
         warnings.push(format!("{} more pairs of members cannot talk", report.cuts.len() - MAX_CUTS));
     }
     warnings.extend(report.ignored.iter().filter_map(|ignored| stranger(ignored, report)));
-    let stateless = report.nodes.iter().filter(|node| node.stateless && node.absence.is_none());
-    let stateless = Vec::from_iter(stateless.map(|node| node.spec.id));
-    if !stateless.is_empty() {
-        warnings.push(format!("{} until a quorate ring forms", super::text::stateless(&stateless)));
+    let members = |test: fn(&NodeReport) -> bool| -> Vec<u32> {
+        report.nodes.iter().filter(|node| node.absence.is_none() && test(node)).map(|node| node.spec.id).collect()
+    };
+    let (stateless, sick) = (members(|node| node.stateless), members(|node| node.disk_sick));
+    if report.founded && !stateless.is_empty() {
+        let who = text::nodes(&stateless);
+        warnings
+            .push(format!("the state of {who} is lost, new or restored, and gives no vote until a quorate ring forms"));
     }
-    if report.disk_sick {
-        warnings.push("this node's state disk is failing or slow, so it takes no part in changes".into());
+    if !sick.is_empty() {
+        warnings.push(format!("{}; changes must do without", sick_disks(&sick)));
     }
     if !report.multicast_missing.is_empty() {
         warnings.push(format!("multicast does not reach {}; unicast is used", id_list(&report.multicast_missing)));
@@ -149,7 +168,10 @@ pub fn warnings(report: &Report) -> Vec<String> {
         warnings.push(format!("no known node holds {}", count(report.empty_seats, "expected vote")));
     }
     let file = report.cluster.config_file.display();
-    warnings.extend(report.file_differences.iter().map(|line| format!("{file} differs from the cluster: {line}")));
+    let lags = report.file_differences.iter().filter(|line| !report.pending_edit.contains(line));
+    warnings.extend(lags.map(|line| format!("{file} differs from the cluster: {line}")));
+    warnings.extend(report.pending_edit.iter().map(|line| format!("{file} has an edit that is not in force: {line}")));
+    warnings.extend(report.file_error.iter().map(|error| format!("the next start would fail: {error}")));
     warnings
 }
 

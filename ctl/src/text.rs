@@ -2,7 +2,7 @@
 
 use std::time::SystemTime;
 
-pub use quorumd_ipc::text::{id_list, nodes, printable, stateless};
+pub use quorumd_ipc::text::{diverged, id_list, nodes, printable, sick_disks};
 
 pub fn count(number: u32, noun: &str) -> String {
     format!("{number} {noun}{}", if number == 1 { "" } else { "s" })

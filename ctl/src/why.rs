@@ -102,7 +102,7 @@ fn absent<'a>(node: &'a NodeReport, report: &Report) -> Option<Absent<'a>> {
     }
     let sender = report.ignored.iter().find(|it| it.claimed_id == Some(node.spec.id) && it.reason.cause == *cause);
     text.extend(sender.map(|ignored| format!(" (packets from {})", ignored.from)));
-    text.extend(node.stateless.then_some("; it lost its state, or never had any"));
+    text.extend(node.stateless.then_some("; its state is lost, new or restored"));
     text.extend(node.suspended.then_some("; its votes are suspended"));
     Some(Absent { id: node.spec.id, name: node.spec.name.as_deref(), cause, text })
 }

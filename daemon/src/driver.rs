@@ -167,6 +167,7 @@ impl Driver {
             }
             Command::ClockStopped(lost) => self.node.handle_clock_stopped(now, lost),
             Command::Written(durable) => self.node.handle_written(now, durable),
+            Command::File(settings) => self.node.handle_file(now, settings),
             Command::Resolved(name, addresses) => {
                 self.node.handle_resolved(now, &name, &addresses);
                 self.binder.resolved(name, addresses);

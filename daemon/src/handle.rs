@@ -6,13 +6,14 @@ use std::io;
 use std::net::IpAddr;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::net::UnixStream;
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::time::Duration;
 
 use arc_swap::ArcSwap;
 use nix::sys::eventfd::{EfdFlags, EventFd};
-use quorum::{Address, Answer, Attr, Exit, Holders, Refusal, RefusalKind, Report, Request, Status};
+use quorum::{Address, Answer, Attr, Exit, Holders, Refusal, RefusalKind, Report, Request, Settings, Status};
 use quorumd_ipc::group::Listings;
 use tokio::sync::{mpsc, oneshot};
 use totem::{BootTime, Departure, NodeId};
@@ -45,6 +46,8 @@ pub enum Command {
     Resolved(String, Vec<IpAddr>),
     /// From a reload: this host's own addresses, one for each link.
     Rebind(Vec<Address>),
+    /// From the thread that watches the config file: what it says now, or `None` if it is of no use.
+    File(Option<Settings>),
     /// From the network thread: the sockets to use from now on.
     Sockets(Sockets),
     /// For other daemons of the ring; it may be lost.
@@ -114,6 +117,15 @@ impl From<Gone> for Refusal {
     }
 }
 
+/// What the threads that watch this host's files last found.
+#[derive(Default)]
+pub struct Files {
+    /// Why the next start would refuse the config.
+    pub config_error: ArcSwap<Option<String>>,
+    /// Saved states with changes that the cluster lacks.
+    pub diverged: ArcSwap<Vec<PathBuf>>,
+}
+
 struct Shared {
     status: ArcSwap<Status>,
     waker: EventFd,
@@ -121,6 +133,7 @@ struct Shared {
     woken: AtomicBool,
     stop_by: AtomicU64,
     vitals: Vitals,
+    files: Files,
 }
 
 /// The other threads' handle on the protocol thread.
@@ -156,6 +169,7 @@ pub fn open(status: Status) -> io::Result<Ends> {
         woken: AtomicBool::new(false),
         stop_by: AtomicU64::new(0),
         vitals: Vitals::default(),
+        files: Files::default(),
     });
     let (command_sender, commands) = mpsc::channel(COMMAND_QUEUE);
     let (change_sender, changes) = mpsc::channel(CHANGE_QUEUE);
@@ -190,6 +204,10 @@ impl NodeHandle {
 
     pub fn vitals(&self) -> &Vitals {
         &self.shared.vitals
+    }
+
+    pub fn files(&self) -> &Files {
+        &self.shared.files
     }
 
     pub async fn request(&self, request: Request) -> Answer {

@@ -18,6 +18,7 @@ use tracing::{error, info, warn};
 
 use crate::clients::groups::Groups;
 use crate::clients::{json, listener};
+use crate::config_watcher::ConfigWatcher;
 use crate::driver::{Driver, Narrator, Publisher, Reloader, Signals};
 use crate::handle::{self, Command};
 use crate::net::{Resolver, SocketBinder};
@@ -201,13 +202,15 @@ fn serve(parts: Parts<'_>, listener: UnixListener) -> anyhow::Result<Exit> {
     })?;
     let (page_writer, page) = PageWriter::create().context("cannot make the page that clients map")?;
     let publisher = Publisher::new(port, page_writer, status);
-    let (disk, disk_thread) = disk::spawn(store, handle.clone())?;
     let (recorder, history, history_thread) = history::start(&cli.state_dir, &cli.socket, handle.clone())?;
+    let (disk, disk_thread) = disk::spawn(store, handle.clone(), recorder.queue())?;
     if let Some(address) = loaded.file.document.metrics {
         metrics::spawn(address, config.cluster_name.clone(), handle.clone())?;
     }
+    let config_watcher = ConfigWatcher::spawn(&loaded.file, handle.clone())?;
     let config = Reloader::spawn(config, loaded, handle.clone(), reloads)?;
-    let setup = json::Setup { listener, handle: handle.clone(), changes, page, config, history, holder_lock };
+    let setup =
+        json::Setup { listener, handle: handle.clone(), changes, page, config, config_watcher, history, holder_lock };
     let server_thread = threads::spawn("server", move || {
         if let Err(cause) = json::run(setup) {
             error!("cannot serve clients: {cause}");

@@ -9,7 +9,7 @@ use quorumd_config::ConfigFile;
 use quorumd_ipc as ipc;
 use totem::{BootTime, Departure, LinkReport, NodeId, Rejected, Rejection, RingId};
 
-use crate::handle::AttrChange;
+use crate::handle::{AttrChange, Files};
 
 pub fn millis(duration: Duration) -> u64 {
     duration.as_millis() as u64
@@ -104,7 +104,7 @@ pub fn attr_change(change: &AttrChange) -> ipc::AttrChange {
     ipc::AttrChange { key: change.key.clone(), value: change.attr.as_ref().map(value), revision: change.revision }
 }
 
-pub fn report(report: Report, now: BootTime, file: &ConfigFile) -> ipc::Report {
+pub fn report(report: Report, now: BootTime, file: &ConfigFile, files: &Files) -> ipc::Report {
     let status = status(&report.status, now);
     let obstacle = report.obstacle.or((!status.quorate).then_some(Obstacle::LeaseLapsed));
     let Report { options, counters, .. } = report;
@@ -141,6 +141,13 @@ pub fn report(report: Report, now: BootTime, file: &ConfigFile) -> ipc::Report {
         changing: report.changing,
         leaving: report.leaving,
         file_differences: report.file_differences,
+        pending_edit: report.pending_edit,
+        file_error: Option::clone(&files.config_error.load()),
+        diverged_states: files.diverged.load().iter().map(|file| file.display().to_string()).collect(),
+        founded: report.founded,
+        permit: report.permit,
+        unused_id: report.unused_id.get(),
+        feature_level: report.feature_level,
         disk_sick: report.disk_sick,
         multicast_missing: ids(&report.multicast_missing),
         key_id: report.key.to_string(),
@@ -182,6 +189,7 @@ fn node(node: NodeReport, now: BootTime) -> ipc::NodeReport {
             _ => None,
         },
         stateless: node.stateless,
+        disk_sick: node.disk_sick,
         links: node.links.iter().map(|report| link(report, now)).collect(),
     }
 }

@@ -8,7 +8,7 @@ use std::os::unix::process::CommandExt;
 use std::process::{Command, Stdio};
 use std::time::Instant;
 
-use common::{Cluster, PATIENCE, said};
+use common::{Cluster, PATIENCE, eventually, said};
 use nix::sys::signal::Signal;
 use quorumd_ipc::{Change, Departure, Error, Left, Watch};
 use serde_json::Value;
@@ -183,7 +183,7 @@ fn access_has_three_levels() {
 }
 
 #[test]
-fn a_witness_serves_no_attributes() {
+fn a_witness_serves_no_attributes_and_changes_only_itself() {
     let mut cluster = Cluster::with(3, |config| config + "witness = true\n");
     cluster.start(&[1, 2, 3]);
     cluster.await_quorum(&[1, 2, 3]);
@@ -192,5 +192,28 @@ fn a_witness_serves_no_attributes() {
         let output = cluster.ctl(3, reading);
         assert!(!output.status.success() && said(&output).contains("is a witness"), "{reading}");
     }
+    for change in ["attr set k w", "remove 2", "votes 3 2", "expected-votes 1 --force", "add 127.0.0.9", "key rotate"] {
+        let output = cluster.ctl(3, change);
+        assert!(!output.status.success() && said(&output).contains("witness"), "{change}: {}", said(&output));
+    }
+    cluster.edit(3, "id = 1\n", "id = 1\nvotes = 2\n");
+    assert!(said(&cluster.ctl(3, "reload")).contains("witness"));
+    cluster.edit(3, "votes = 2\n", "");
+    cluster.ctl_ok(3, "reload --as-signal");
+
+    let [old, new] = [3, 33].map(|id| cluster.address(id).ip().to_string());
+    cluster.edit(3, &format!("\"{old}\""), &format!("\"{new}\""));
+    cluster.ctl_ok(3, "reload");
+    eventually(|| {
+        let report = cluster.client(1).report().unwrap();
+        let witness = report.node(3).unwrap().clone();
+        (witness.spec.addresses == [new.clone()] && witness.absence.is_none())
+            .then_some(())
+            .ok_or(format!("{witness:?}"))
+    });
     cluster.stop(3);
+    cluster.start(&[3]);
+    cluster.await_quorum(&[1, 2, 3]);
+    cluster.ctl_ok(3, "leave");
+    assert!(cluster.await_exit(3).success());
 }

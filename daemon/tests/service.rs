@@ -44,6 +44,10 @@ fn state_is_private_and_outlasts_a_torn_append() {
 #[test]
 fn damaged_state_is_refused_and_left_alone_until_a_reset() {
     let mut cluster = used_node();
+    // After a kill the last entry may be unfinished, and damage to that is taken for a torn append.
+    cluster.start(&[1]);
+    cluster.await_quorum(&[1]);
+    cluster.stop(1);
     let path = cluster.path(1, "state/state");
     let sound = fs::read(&path).unwrap();
     let flipped = |at: usize| [&sound[..at], &[!sound[at]], &sound[at + 1..]].concat();
@@ -58,7 +62,7 @@ fn damaged_state_is_refused_and_left_alone_until_a_reset() {
     let result: serde_json::Value = serde_json::from_str(&result).unwrap();
     assert_eq!(fs::read(result["copy"].as_str().unwrap()).unwrap(), flipped(last));
     cluster.start(&[1]);
-    cluster.await_log(1, "only joins");
+    cluster.await_log(1, "or a permit");
     assert!(!cluster.status(1).unwrap().quorate);
 }
 

@@ -115,7 +115,7 @@ fn a_host_that_was_reset_still_founds_nothing() {
     cluster.start(&[2]);
     common::eventually(|| {
         let status = said(&cluster.ctl(2, "--json status"));
-        status.contains("\"cause\":\"join_only\"").then_some(()).ok_or(status)
+        status.contains("\"cause\":\"needs_permit\"").then_some(()).ok_or(status)
     });
 }
 

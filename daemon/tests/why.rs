@@ -6,23 +6,13 @@ use std::fs;
 use std::net::{SocketAddr, UdpSocket};
 use std::thread;
 
-use common::{Cluster, eventually, said};
-
-/// Waits until `why` on that node has all these words, and returns what it printed.
-#[track_caller]
-fn await_why(cluster: &Cluster, id: u32, words: &[&str]) -> String {
-    eventually(|| {
-        let text = said(&cluster.ctl(id, "why"));
-        let flowing = Vec::from_iter(text.split_whitespace()).join(" ");
-        if words.iter().all(|word| flowing.contains(word)) { Ok(text) } else { Err(text) }
-    })
-}
+use common::{Cluster, eventually};
 
 /// Both the representative and a plain member must name node 3's cause, in words and in JSON.
 #[track_caller]
 fn names_node_3(cluster: &Cluster, cause: &str, words: &[&str]) {
     for id in [1, 2] {
-        await_why(cluster, id, &[&["has quorum", "node 3"], words].concat());
+        cluster.await_why(id, &[&["has quorum", "node 3"], words].concat());
         eventually(|| {
             let why: serde_json::Value = serde_json::from_slice(&cluster.ctl(id, "--json why").stdout).unwrap();
             (why["absent"][0]["id"] == 3 && why["absent"][0]["cause"] == cause).then_some(()).ok_or(why)
@@ -64,10 +54,10 @@ fn the_arithmetic_is_shown_with_quorum_and_without() {
     let mut cluster = Cluster::with(3, |config| config.replace("id = 3\n", "id = 3\nvotes = 2\n"));
     cluster.start(&[1, 2, 3]);
     cluster.await_quorum(&[1, 2, 3]);
-    await_why(&cluster, 1, &["has quorum", "4 = 1 + 1 + 2", "3, more than half of 4", "1 more vote can be lost"]);
+    cluster.await_why(1, &["has quorum", "4 = 1 + 1 + 2", "3, more than half of 4", "1 more vote can be lost"]);
     assert_eq!(cluster.ctl(1, "why").status.code(), Some(0));
     cluster.stop(3);
-    await_why(&cluster, 1, &["has no quorum", "4 = 2 here + 2 absent", "short by: 1", "expected-votes 2 --force"]);
+    cluster.await_why(1, &["has no quorum", "4 = 2 here + 2 absent", "short by: 1", "expected-votes 2 --force"]);
     assert_eq!(cluster.ctl(1, "why").status.code(), Some(3));
 }
 
@@ -81,7 +71,7 @@ fn stopped_cleanly() {
     let mut cluster = Cluster::running(3);
     cluster.stop(3);
     names_node_3(&cluster, "stopped", &["stopped cleanly", "$ systemctl start quorumd"]);
-    await_why(&cluster, 3, &["Its history ends", "stopped cleanly"]);
+    cluster.await_why(3, &["Its history ends", "stopped cleanly"]);
 }
 
 #[test]
@@ -90,7 +80,7 @@ fn silent_since_when() {
     cluster.kill(3);
     let killed = std::time::SystemTime::now();
     names_node_3(&cluster, "silent", &["silent for"]);
-    let text = await_why(&cluster, 1, &[", since "]);
+    let text = cluster.await_why(1, &[", since "]);
     let since = humantime::parse_rfc3339(text.split(", since ").nth(1).unwrap().lines().next().unwrap()).unwrap();
     assert!(killed.duration_since(since).unwrap_or_else(|error| error.duration()).as_secs() < 5, "{text}");
 }
@@ -116,7 +106,7 @@ fn wrong_key() {
     cluster.edit(3, "../key", "../other-key");
     cluster.start(&[3]);
     names_node_3(&cluster, "wrong_key", &["wrong key", &cluster.address(3).to_string()]);
-    let text = await_why(&cluster, 3, &["has no quorum", "wrong key"]);
+    let text = cluster.await_why(3, &["has no quorum", "wrong key"]);
     assert!(!text.contains("--force"), "it must not suggest force against running nodes: {text}");
 }
 
@@ -135,8 +125,8 @@ fn duplicate_id() {
     let config = cluster.config(&[1, 2, 3]).replace(&format!("\"{}\"", original.ip()), &format!("\"{}\"", clone.ip()));
     cluster.configure(4, &config);
     cluster.spawn(4, &mut cluster.quorumd(4, 3));
-    await_why(&cluster, 1, &["duplicate id", &clone.to_string(), "runs as node 3"]);
-    let text = await_why(&cluster, 4, &["has no quorum", "duplicate id: another daemon runs as node 3"]);
+    cluster.await_why(1, &["duplicate id", &clone.to_string(), "runs as node 3"]);
+    let text = cluster.await_why(4, &["has no quorum", "duplicate id: another daemon runs as node 3"]);
     assert!(!text.contains("--force") && !text.contains("run as node 1"), "{text}");
 }
 
@@ -148,7 +138,7 @@ fn lost_its_state() {
     fs::remove_dir_all(cluster.path(3, "state")).unwrap();
     cluster.start(&[3]);
     for id in [1, 3] {
-        await_why(&cluster, id, &["has no quorum: node 3 lost its state"]);
+        cluster.await_why(id, &["has no quorum: node 3 lost its state"]);
     }
 }
 
@@ -158,7 +148,7 @@ fn lost_its_state_where_the_votes_are_too_few_anyway() {
     [4, 3, 2].into_iter().for_each(|id| cluster.stop(id));
     fs::remove_dir_all(cluster.path(3, "state")).unwrap();
     cluster.start(&[3]);
-    await_why(&cluster, 1, &["has 2 of 4 votes", "node 3 lost its state"]);
+    cluster.await_why(1, &["has 2 of 4 votes", "the state of node 3 is lost"]);
 }
 
 #[test]
@@ -172,7 +162,7 @@ fn founded_apart() {
     cluster.await_quorum(&[1, 2]);
     cluster.start(&[3]);
     names_node_3(&cluster, "founded_apart", &["founded apart", "quorumctl reset"]);
-    await_why(&cluster, 3, &["founded apart"]);
+    cluster.await_why(3, &["founded apart"]);
 }
 
 #[test]
@@ -181,5 +171,5 @@ fn removed() {
     cluster.ctl_ok(1, "remove 3");
     cluster.await_exit(3);
     names_node_3(&cluster, "removed", &["removed from the cluster"]);
-    await_why(&cluster, 3, &["this node was removed from the cluster"]);
+    cluster.await_why(3, &["this node was removed from the cluster"]);
 }

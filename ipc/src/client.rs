@@ -238,6 +238,11 @@ macro_rules! methods {
                 self.call(&Request::Unblock)$(.$await)?
             }
 
+            /// Lets this blank host found its cluster with a majority, where it would wait for every node.
+            pub $($async)? fn found(&mut self) -> Result<Done> {
+                self.call(&Request::Found)$(.$await)?
+            }
+
             /// `key_file` is the content of the new key file. Save it first: hosts that are down will need it.
             pub $($async)? fn rotate_key(&mut self, key_file: &[u8]) -> Result<Done> {
                 self.call(&Request::RotateKey { key: Secret(key_file.into()) })$(.$await)?

@@ -81,6 +81,15 @@ pub enum HistoryEvent {
     Changed {
         text: String,
     },
+    /// The cluster's record replaced this node's, which had acknowledged other changes since that revision.
+    Diverged {
+        lost_attrs: usize,
+        revision: u64,
+    },
+    /// Where the state that had diverged is kept.
+    StateSaved {
+        file: String,
+    },
     /// Entries were lost here, because they came faster than they could be kept.
     Missed {
         count: u64,

@@ -104,6 +104,8 @@ pub enum Request {
     CancelLeave,
     StepDown,
     Unblock,
+    /// Gives this blank host a permit to found its cluster.
+    Found,
     /// `key` is the content of the new key file.
     RotateKey {
         key: Secret,

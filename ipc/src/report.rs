@@ -32,6 +32,20 @@ pub struct Report {
     pub leaving: Option<String>,
     /// How this host's file differs from what is in force, a line each.
     pub file_differences: Vec<String>,
+    /// The edits among those, which wait for a reload or for every member to run with them.
+    pub pending_edit: Vec<String>,
+    /// Why the next start would refuse this host's file, as it is now.
+    pub file_error: Option<String>,
+    /// Saved states of this host, with acknowledged changes that the cluster lacks.
+    pub diverged_states: Vec<String>,
+    /// Whether this ring knows of a founded cluster.
+    pub founded: bool,
+    /// This blank host may found its cluster with a majority.
+    pub permit: bool,
+    /// For a new node: no node has ever had it.
+    pub unused_id: u32,
+    /// What every voter's release understands.
+    pub feature_level: u32,
     pub disk_sick: bool,
     /// Members that multicast does not reach, so that they are served by unicast.
     pub multicast_missing: Vec<u32>,
@@ -116,8 +130,10 @@ pub struct NodeReport {
     pub absence: Option<Reason>,
     /// How long ago it stopped, or fell silent.
     pub absent_ms: Option<u64>,
-    /// It lost its state, or never had any, so it has no vote until a quorate ring gives it the record.
+    /// Its state is lost, new or restored, so it has no vote until a quorate ring gives it the record.
     pub stateless: bool,
+    /// It is a member whose state disk fails or is slow.
+    pub disk_sick: bool,
     pub links: Vec<LinkReport>,
 }
 

@@ -14,9 +14,16 @@ pub fn nodes(ids: &[u32]) -> String {
     format!("node{} {}", if ids.len() == 1 { "" } else { "s" }, id_list(ids))
 }
 
-pub fn stateless(ids: &[u32]) -> String {
-    let (its, has) = if ids.len() == 1 { ("its", "has") } else { ("their", "have") };
-    format!("{} lost {its} state, or never had any, and so {has} no vote", nodes(ids))
+pub fn sick_disks(ids: &[u32]) -> String {
+    let (disk, is) = if ids.len() == 1 { ("disk", "is") } else { ("disks", "are") };
+    format!("the state {disk} of {} {is} failing or slow", nodes(ids))
+}
+
+pub fn diverged(lost_attrs: usize, revision: u64) -> String {
+    format!(
+        "this node's record had diverged from the cluster's after revision {revision}, and is replaced; \
+         attributes that were written here since, and are lost: {lost_attrs}"
+    )
 }
 
 /// Others' text as one line that cannot steer a terminal.

@@ -125,6 +125,8 @@ pub struct Report {
     pub file_differences: Vec<String>,
     /// The edits among them, which wait for every member to have them or for a reload.
     pub pending_edit: Vec<String>,
+    /// Whether any member has the record of a founded cluster.
+    pub founded: bool,
     /// This blank node may found the cluster with any majority.
     pub permit: bool,
     /// What every voter understands.

@@ -8,11 +8,13 @@ use std::path::{Path, PathBuf};
 use nix::errno::Errno;
 use nix::fcntl::{Flock, FlockArg, OFlag};
 use quorum::journal::{self, Damage, Journal};
-use quorum::{Stored, Write, WriteKind};
-use tracing::info;
+use quorum::{Stored, StoredError, Write, WriteKind};
+
+use crate::stamp;
 
 pub const DEFAULT_DIR: &str = "/var/lib/quorumd";
 const STATE: &str = "state";
+const DIVERGED: &str = "diverged";
 const DRAFT: &str = "state.new";
 /// Far above what the record's limits allow; it keeps a wrong file from filling the memory.
 const MAX_FILE: u64 = 1 << 30;
@@ -29,6 +31,8 @@ pub enum Error {
     InUse(PathBuf),
     #[error("a different version of quorumd wrote {}: {cause}\nhelp: run that version; {}", dir.join(STATE).display(), reset_advice(dir))]
     OtherFormat { dir: PathBuf, cause: Damage },
+    #[error("a newer version of quorumd wrote {}: {cause}\nhelp: run that version; an older one cannot join this cluster any more", dir.join(STATE).display())]
+    NewerFeatures { dir: PathBuf, cause: StoredError },
     #[error("{} is damaged: {cause}\nhelp: check the disk; {}", dir.join(STATE).display(), reset_advice(dir))]
     Damaged { dir: PathBuf, cause: String },
 }
@@ -36,7 +40,7 @@ pub enum Error {
 impl Error {
     /// Whether the file was read, and is of no use.
     pub fn is_about_contents(&self) -> bool {
-        matches!(self, Self::OtherFormat { .. } | Self::Damaged { .. })
+        matches!(self, Self::OtherFormat { .. } | Self::NewerFeatures { .. } | Self::Damaged { .. })
     }
 }
 
@@ -106,22 +110,32 @@ impl Store {
             let _ = file.sync_data();
         }
         let _ = self.folder.sync_all();
-        Stored::from_journal(&contents, 0).map_err(|cause| Error::Damaged { dir, cause: cause.to_string() })
+        let stamp = stamp::of(&file).map_err(failed_at(&self.path.join(STATE)))?;
+        Stored::from_journal(&contents, stamp).map_err(|cause| match cause {
+            StoredError::NewerFeatures(_) => Error::NewerFeatures { dir, cause },
+            StoredError::Entry(_) => Error::Damaged { dir, cause: cause.to_string() },
+        })
     }
 
     /// Copies the state file, sound or not; `None` if there is none.
     pub fn keep_copy(&self) -> io::Result<Option<PathBuf>> {
+        self.save("")
+    }
+
+    fn save(&self, extension: &str) -> io::Result<Option<PathBuf>> {
         let Some((_, bytes)) = self.read()? else { return Ok(None) };
         // Named by content, so a retry makes no second copy, and none overwrites a different one.
         let name = format!("{STATE}.saved-{:016x}", totem::fingerprint(&bytes));
-        self.write_atomically(&name, &bytes)?;
-        Ok(Some(self.path.join(name)))
+        let path = self.path.join(name).with_added_extension(extension);
+        self.publish(&self.new_draft()?, &bytes, &path)?;
+        Ok(Some(path))
     }
 
     pub fn replace(&mut self, entry: &[u8]) -> io::Result<()> {
         self.current = None;
-        let (journal, bytes) = Journal::create(entry, 0);
-        let file = self.write_atomically(STATE, &bytes)?;
+        let file = self.new_draft()?;
+        let (journal, bytes) = Journal::create(entry, stamp::of(&file)?);
+        self.publish(&file, &bytes, &self.path.join(STATE))?;
         self.current = Some(Current { file, journal, length: journal.end() });
         Ok(())
     }
@@ -146,17 +160,15 @@ impl Store {
         Ok(())
     }
 
-    pub fn apply(&mut self, write: &Write) -> io::Result<()> {
-        match write.kind {
-            WriteKind::Append => self.append(&write.entry),
-            WriteKind::Replace => self.replace(&write.entry),
-            WriteKind::ReplaceKeepingCopy | WriteKind::ReplaceDiverged => {
-                if let Some(copy) = self.keep_copy()? {
-                    info!("a forced record replaces this node's; the old state is kept in {}", copy.display());
-                }
-                self.replace(&write.entry)
-            }
-        }
+    /// Gives the copy that it kept of the old state, if it kept one.
+    pub fn apply(&mut self, write: &Write) -> io::Result<Option<PathBuf>> {
+        let copy = match write.kind {
+            WriteKind::Append => return self.append(&write.entry).map(|()| None),
+            WriteKind::Replace => None,
+            WriteKind::ReplaceKeepingCopy => self.keep_copy()?,
+            WriteKind::ReplaceDiverged => self.save(DIVERGED)?,
+        };
+        self.replace(&write.entry).map(|()| copy)
     }
 
     /// Leaves a file in which every byte is under a checksum.
@@ -181,7 +193,7 @@ impl Store {
         Ok(Some((file, bytes)))
     }
 
-    fn write_atomically(&self, name: &str, bytes: &[u8]) -> io::Result<File> {
+    fn new_draft(&self) -> io::Result<File> {
         let draft = self.path.join(DRAFT);
         let _ = fs::remove_file(&draft);
         let file = OpenOptions::new().write(true).create_new(true).mode(0o600).open(&draft)?;
@@ -192,12 +204,38 @@ impl Store {
                 fchown(&file, Some(folder.uid()), Some(folder.gid()))?;
             }
         }
-        // Half a draft would keep a full disk full.
-        file.write_all_at(bytes, 0).and_then(|()| file.sync_all()).inspect_err(|_| _ = fs::remove_file(&draft))?;
-        fs::rename(&draft, self.path.join(name))?;
-        self.folder.sync_all()?;
         Ok(file)
     }
+
+    /// Fills the draft, and renames it to `path`.
+    fn publish(&self, file: &File, bytes: &[u8], path: &Path) -> io::Result<()> {
+        let draft = self.path.join(DRAFT);
+        // Half a draft would keep a full disk full.
+        file.write_all_at(bytes, 0).and_then(|()| file.sync_all()).inspect_err(|_| _ = fs::remove_file(&draft))?;
+        fs::rename(&draft, path)?;
+        self.folder.sync_all()
+    }
+}
+
+/// The saved states in this folder that have changes which the cluster lacks.
+pub fn diverged_files(folder: &Path) -> Vec<PathBuf> {
+    let files = folder.read_dir().into_iter().flatten().flatten().map(|entry| entry.path());
+    let mut files = Vec::from_iter(files.filter(|path| path.extension().is_some_and(|it| it == DIVERGED)));
+    files.sort();
+    files
+}
+
+/// Reads a saved state, wherever it now is.
+pub fn read_saved(path: &Path) -> io::Result<Stored> {
+    let mut bytes = Vec::new();
+    OpenOptions::new()
+        .read(true)
+        .custom_flags(OFlag::O_NONBLOCK.bits())
+        .open(path)?
+        .take(MAX_FILE)
+        .read_to_end(&mut bytes)?;
+    let contents = journal::read(&bytes).map_err(io::Error::other)?;
+    Stored::from_journal(&contents, contents.place.unwrap_or(0)).map_err(io::Error::other)
 }
 
 fn failed_at(path: &Path) -> impl FnOnce(io::Error) -> Error {

@@ -17,6 +17,8 @@ use quorumd_ipc::{Client, SOCKET_VARIABLE, Status, Watch};
 use tempfile::TempDir;
 use totem::NodeId;
 
+use crate::found;
+
 const CONFIG: &str = "quorumd.toml";
 const ANSWER_TIME: Duration = Duration::from_millis(500);
 const LOG_LINES: usize = 6;
@@ -43,7 +45,10 @@ impl Cluster {
         }
         key::create(&folder.path().join("key"))?;
         fs::write(folder.path().join(CONFIG), document.to_toml())?;
-        Ok(Self { program: std::env::current_exe()?, folder, daemons: BTreeMap::new() })
+        let cluster = Self { program: std::env::current_exe()?, folder, daemons: BTreeMap::new() };
+        // Without permits, they would first listen for an older cluster.
+        nodes.iter().try_for_each(|&node| found::leave_permit(&cluster.file(node, "state")))?;
+        Ok(cluster)
     }
 
     fn file(&self, node: u32, kind: &str) -> PathBuf {

@@ -223,6 +223,7 @@ mod tests {
             absence: (id == 250).then(|| Reason { cause: "silent".into(), text: "silent for 9s".into() }),
             absent_ms: None,
             stateless: false,
+            disk_sick: false,
             links: Vec::new(),
         };
         let report = Report { nodes: (1..=250).map(node).collect(), cuts: vec![(200, 100)], ..Report::default() };

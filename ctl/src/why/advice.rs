@@ -35,14 +35,26 @@ pub fn steps(report: &Report, stalled: bool) -> Vec<Step> {
     let own = "This host was paused, swapping or overloaded lately. See how often:";
     let mut steps = Vec::from_iter(stalled.then(|| step(own, "quorumctl history")));
     steps.extend(by_cause.iter().filter_map(|(cause, ids)| for_absence(cause, ids, report)));
-    if !report.file_differences.is_empty() {
+    steps.extend(report.diverged_states.iter().map(|file| {
+        let text = "Write again what you need of the saved attributes. Deleting the file then ends the warning:";
+        step(text, format!("quorumctl attr list --from {file}"))
+    }));
+    if report.file_error.is_some() {
+        let check = format!("quorumctl check {}", report.cluster.config_file.display());
+        steps.push(step("Correct this host's file before the daemon next starts:", check));
+    } else if !report.pending_edit.is_empty() {
+        let text = "This host's edit applies once every member has restarted with it. To apply it now:";
+        steps.push(step(text, "quorumctl reload"));
+    } else if !report.file_differences.is_empty() {
         steps.push(step(
             "See what applying this host's file would change; if nothing, edit the file to match the cluster:",
             "quorumctl reload --dry-run",
         ));
     }
-    if report.disk_sick {
-        steps.push(step("Free or repair this host's state disk; the log has the error:", "journalctl -u quorumd -e"));
+    let sick = Vec::from_iter(report.nodes.iter().filter(|node| node.disk_sick).map(|node| node.spec.id));
+    if !sick.is_empty() {
+        let text = format!("On {}, free or repair the state disk; the log there has the error:", nodes(&sick));
+        steps.push(step(text, "journalctl -u quorumd -e"));
     }
     steps.extend(report.obstacle.as_ref().and_then(|obstacle| for_obstacle(&obstacle.cause, report)));
     if steps.is_empty() {
@@ -88,6 +100,10 @@ fn for_absence(cause: &str, ids: &[u32], report: &Report) -> Option<Step> {
             format!("This host runs {}. Install the same release on {them}:", env!("CARGO_PKG_VERSION")),
             "quorumd --version",
         ),
+        "other_feature_level" => step(
+            format!("This host or {them} runs a release that is too old for the cluster. Compare them, and upgrade:"),
+            "quorumd --version",
+        ),
         "duplicate_id" => step(
             format!("Two daemons run as {them}. Stop the wrong one, and give it an id of its own:"),
             "systemctl stop quorumd",
@@ -114,6 +130,28 @@ fn for_obstacle(cause: &str, report: &Report) -> Option<Step> {
     let mut absences = report.nodes.iter().filter_map(|node| node.absence.as_ref());
     let may_be_off = absences.all(|absence| unheard.contains(&absence.cause.as_str())) && report.ignored.is_empty();
     Some(match cause {
+        "needs_permit" if may_be_off => step(
+            "If the cluster has run before, start the hosts that have its state. To found a new one, ONLY if no host \
+             anywhere has the state of an old one:",
+            "quorumctl found",
+        ),
+        "too_few_votes" | "tie_breaker_absent" if report.permit => {
+            step("This host has a permit, so the cluster is founded as soon as a majority runs:", "quorumctl wait")
+        }
+        "too_few_votes" | "tie_breaker_absent" if may_be_off && !report.founded => step(
+            "No host here has the cluster's state. Start the other hosts; a new cluster is founded once all of them \
+             run, or once a majority runs and one of those is told:",
+            "quorumctl found",
+        ),
+        "cluster_exists" => step(
+            "Wait for this host to join that node's cluster. If it does not, see there whether it is listed and heard:",
+            "quorumctl why",
+        ),
+        "restored" => step(
+            "A copied or restored state may lack changes. Start the voters that kept their own state or, if all were \
+             restored, every host. If they are gone for good, see \"Recover from a lost majority\" in the manual. Then:",
+            "quorumctl wait",
+        ),
         "too_few_votes" | "tie_breaker_absent" | "unfinished_change" | "no_state"
             if may_be_off && report.status.total_votes > 0 =>
         {
@@ -125,13 +163,16 @@ fn for_obstacle(cause: &str, report: &Report) -> Option<Step> {
         "wait_for_all" if may_be_off => {
             step("To stop waiting, ONLY if every absent node is powered off:", "quorumctl unblock")
         }
-        "sick_disks" => {
+        "sick_disks" if !report.nodes.iter().any(|node| node.disk_sick) => {
             step("On those nodes, free or repair the state disk; the log has the error:", "journalctl -u quorumd -e")
         }
-        "join_only" | "not_listed" => {
-            step("On a node that has quorum, check that this one was added:", "quorumctl status")
-        }
-        "just_started" | "forming" => step("This passes by itself within one timeout:", "quorumctl wait"),
+        "join_only" => step(
+            "On a node that has quorum, check that this one was added. If no host has the cluster's state any more, take \
+             `join_only` out of the files, restart, and run `quorumctl found`.",
+            "quorumctl status",
+        ),
+        "not_listed" => step("On a node that has quorum, check that this one was added:", "quorumctl status"),
+        "just_started" | "forming" | "listening" => step("This passes by itself within one timeout:", "quorumctl wait"),
         "lease_lapsed" => step("See who stopped answering, or whether this daemon stalled:", "quorumctl history"),
         "stopping" => step("Once it has stopped, start it again:", "systemctl start quorumd"),
         _ => return None,

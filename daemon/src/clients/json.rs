@@ -22,6 +22,7 @@ use tokio::sync::{Semaphore, mpsc, watch};
 use tokio::task::{self, LocalSet};
 
 use super::level::Level;
+use crate::config_watcher::ConfigWatcher;
 use crate::handle::{Change, NodeHandle};
 use crate::storage::history::Archive;
 use access::{Accounts, Peer};
@@ -37,6 +38,7 @@ pub struct Setup {
     pub handle: NodeHandle,
     pub changes: mpsc::Receiver<Change>,
     pub config: watch::Receiver<Arc<Loaded>>,
+    pub config_watcher: ConfigWatcher,
     /// From `PageWriter::create`.
     pub page: OwnedFd,
     pub history: Archive,
@@ -49,6 +51,7 @@ struct Server {
     handle: NodeHandle,
     hub: Hub,
     config: watch::Receiver<Arc<Loaded>>,
+    config_watcher: ConfigWatcher,
     page: OwnedFd,
     history: Archive,
     holders: Rc<Holders>,
@@ -58,6 +61,13 @@ struct Server {
 }
 
 impl Server {
+    fn observe(&self, change: &Change) {
+        if matches!(change, Change::Settings(_) | Change::Missed) {
+            self.config_watcher.record_changed();
+        }
+        self.corosync.observe(change);
+    }
+
     /// Judged anew each time, so that a reload takes rights away from open connections too.
     fn level(&self, peer: &Peer) -> Level {
         match peer.level(&self.config.borrow().allowed) {
@@ -68,7 +78,8 @@ impl Server {
 }
 
 /// Serves clients until the protocol thread ends.
-pub fn run(Setup { listener, handle, changes, config, page, history, holder_lock }: Setup) -> io::Result<()> {
+pub fn run(setup: Setup) -> io::Result<()> {
+    let Setup { listener, handle, changes, config, config_watcher, page, history, holder_lock } = setup;
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     let (hub, accounts) = (Hub::new(handle.clone(), changes), Accounts::new()?);
     let corosync = crate::clients::corosync::Service::new(handle.clone(), config.clone());
@@ -77,6 +88,7 @@ pub fn run(Setup { listener, handle, changes, config, page, history, holder_lock
         handle,
         hub,
         config,
+        config_watcher,
         page,
         history,
         holders,
@@ -89,7 +101,7 @@ pub fn run(Setup { listener, handle, changes, config, page, history, holder_lock
         task::spawn_local(accept(UnixListener::from_std(listener)?, server.clone()));
         let shared = server.clone();
         task::spawn_local(async move { shared.corosync.run().await });
-        server.hub.run(|change| server.corosync.observe(change), |peer| server.level(peer)).await;
+        server.hub.run(|change| server.observe(change), |peer| server.level(peer)).await;
         // The last answers are ready: let their connections send them.
         tokio::time::sleep(Duration::from_millis(1)).await;
         Ok(())

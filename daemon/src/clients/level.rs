@@ -26,7 +26,7 @@ impl Level {
             Group | Hold { .. } | Corosync { call: Call::Listen | Call::OtherEnd } => Self::Program,
             Corosync { call: Call::Ask(ask) } => Self::needed_to_ask(ask),
             Add { .. } | Remove { .. } | Votes { .. } | ExpectedVotes { .. } | Reload { .. } => Self::Admin,
-            Leave | CancelLeave | StepDown | Unblock | RotateKey { .. } => Self::Admin,
+            Leave | CancelLeave | StepDown | Unblock | Found | RotateKey { .. } => Self::Admin,
         }
     }
 

@@ -4,7 +4,7 @@ use std::fmt::Write;
 use std::time::Duration;
 
 use quorum::{Event, Node, Obstacle, Report};
-use quorumd_ipc::text::id_list;
+use quorumd_ipc::text::{diverged, id_list};
 use totem::{BootTime, Departure, NodeId, Rejection, Ring};
 use tracing::{info, warn};
 
@@ -55,10 +55,7 @@ impl Narrator {
                 let packets = if *count == 1 { "packet" } else { "packets" };
                 warn!(rejection = ?cause, %from, "ignored {count} {packets} from {from}{node}: {}", explain(*cause));
             }
-            Event::Diverged { lost_attrs, revision } => warn!(
-                "this node's history diverged from the cluster's after revision {revision}, and is set aside with \
-                 {lost_attrs} attributes written since"
-            ),
+            Event::Diverged { lost_attrs, revision } => warn!("{}", diverged(*lost_attrs, *revision)),
             Event::Notice { warning: true, text } => warn!("{text}"),
             Event::Notice { warning: false, text } => info!("{text}"),
             Event::Answer { .. } | Event::Attr { .. } | Event::Exit(_) => {}

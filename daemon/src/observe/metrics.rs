@@ -125,7 +125,7 @@ impl Site {
             Ok(mut report) => {
                 let now;
                 (report.status, now) = self.handle.status();
-                (StatusCode::OK, text::render(&self.cluster, &report, self.handle.vitals(), now))
+                (StatusCode::OK, text::render(&self.cluster, &report, self.handle.vitals(), self.handle.files(), now))
             }
             Err(gone) => (StatusCode::SERVICE_UNAVAILABLE, format!("{gone}\n")),
         }

@@ -3,6 +3,7 @@
 //! The protocol thread only queues entries. Whoever next reads or writes moves them to the buffer, so a hung disk
 //! hides nothing from `quorumctl history`.
 
+mod queue;
 mod recorder;
 
 use std::path::Path;
@@ -15,6 +16,7 @@ use quorumd_ipc::{History, HistoryEntry};
 use quorumd_state::history::{FILE, HistoryBuffer, Writer, signpost};
 use tracing::warn;
 
+pub use queue::EntryQueue;
 pub use recorder::Recorder;
 
 use crate::handle::NodeHandle;
@@ -49,7 +51,7 @@ impl Archive {
 pub fn start(state_dir: &Path, socket: &Path, handle: NodeHandle) -> io::Result<(Recorder, Archive, threads::Running)> {
     let path = state_dir.join(FILE);
     let (mut writer, buffer) = Writer::open(path.clone());
-    let (bell, rung) = mpsc::sync_channel(1);
+    let (waker, woken) = mpsc::sync_channel(1);
     let started = recorder::start_after(
         &buffer.last(None).entries,
         handle.status().0.node_id.get(),
@@ -65,7 +67,7 @@ pub fn start(state_dir: &Path, socket: &Path, handle: NodeHandle) -> io::Result<
         }
         let _ = std::path::absolute(&path).and_then(|target| std::os::unix::fs::symlink(target, signpost));
         let mut failing = false;
-        for () in rung {
+        for () in woken {
             let batch = writer.next_batch(&mut shared.up_to_date().0);
             let result = writer.write(batch);
             if let (Err(cause), false) = (&result, failing) {
@@ -74,5 +76,5 @@ pub fn start(state_dir: &Path, socket: &Path, handle: NodeHandle) -> io::Result<
             failing = result.is_err();
         }
     })?;
-    Ok((Recorder::new(handle, queue, bell, started), archive, thread))
+    Ok((Recorder::new(handle, EntryQueue::new(queue, waker), started), archive, thread))
 }

@@ -21,6 +21,11 @@ fn roughly(time: Duration) -> String {
     }
 }
 
+fn stateless(ids: &[NodeId]) -> String {
+    let (its, has) = if ids.len() == 1 { ("its", "has") } else { ("their", "have") };
+    format!("{} lost {its} state, or never had any, and so {has} no vote", nodes(ids))
+}
+
 pub fn obstacle(obstacle: &Obstacle) -> Reason {
     match obstacle {
         Obstacle::TooFewVotes { have, need, expected } => {
@@ -34,16 +39,24 @@ pub fn obstacle(obstacle: &Obstacle) -> Reason {
             format!("a change of the voters is unfinished, and its other side needs {need} votes; the ring has {have}"),
         ),
         Obstacle::WaitForAll => reason("wait_for_all", "wait_for_all is set, and not every voter has been seen yet"),
-        Obstacle::NoState(ids) => reason("no_state", text::stateless(&super::ids(ids))),
+        Obstacle::NoState(ids) => reason("no_state", stateless(ids)),
         Obstacle::JustStarted(ids) => {
             reason("just_started", format!("{} just started, and must wait out one timeout first", nodes(ids)))
         }
         Obstacle::SickDisks(ids) => reason("sick_disks", format!("{} cannot write to disk", nodes(ids))),
         Obstacle::JoinOnly => reason("join_only", "this host only joins a running cluster, and has not reached one"),
-        Obstacle::NeedsPermit => reason("needs_permit", "no cluster is founded, and not every listed node is here"),
+        Obstacle::NeedsPermit => reason(
+            "needs_permit",
+            "no host here has any state; a founding needs every listed node, or a permit, and after a reset always a permit",
+        ),
         Obstacle::Listening => reason("listening", "listening for a cluster that may be running already"),
-        Obstacle::ClusterExists(id) => reason("cluster_exists", format!("node {id} is in a founded cluster")),
-        Obstacle::Restored(ids) => reason("restored", format!("the state of {} was copied or restored", nodes(ids))),
+        Obstacle::ClusterExists(id) => {
+            reason("cluster_exists", format!("node {id} may have a newer record than any host here"))
+        }
+        Obstacle::Restored(ids) => reason(
+            "restored",
+            format!("the state of {} was copied or restored, or another disk has voted in its place", nodes(ids)),
+        ),
         Obstacle::Forming => reason("forming", "the ring is being formed"),
         Obstacle::LeaseLapsed => reason("lease_lapsed", "too few of the ring's members have answered lately"),
         Obstacle::NotListed => reason("not_listed", "this node is not one of the cluster's nodes"),
@@ -69,7 +82,9 @@ pub fn absence(absence: Absence, now: BootTime) -> Reason {
         }
         Absence::FoundedApart => reason("founded_apart", "founded apart: it is in another cluster of this name"),
         Absence::ForcedApart => reason("forced_apart", "forced apart: both its side and this one were forced"),
-        Absence::OtherFeatureLevel => reason("other_feature_level", "its release has another feature level"),
+        Absence::OtherFeatureLevel => {
+            reason("other_feature_level", "its release, or this one, lacks features that the cluster uses")
+        }
         Absence::Removed => reason("removed", "removed from the cluster"),
         Absence::NotListed => reason("not_listed", "not one of the cluster's nodes"),
     }

@@ -46,13 +46,20 @@ pub struct Cluster {
 }
 
 impl Cluster {
-    /// Writes the key, and a file for each of nodes 1 to `nodes`. It starts none.
+    /// Writes the key, and a file and a permit to found for each of nodes 1 to `nodes`. It starts none.
     pub fn new(nodes: u32) -> Self {
         Self::with(nodes, |config| config)
     }
 
     /// As `new`, with each file passed through `edit`.
     pub fn with(nodes: u32, edit: impl Fn(String) -> String) -> Self {
+        let cluster = Self::without_permits(nodes, edit);
+        (1..=nodes).for_each(|id| assert!(cluster.ctl_offline(id, "found").status.success()));
+        cluster
+    }
+
+    /// As `with`, but as an operator gets them: the hosts have no state folders.
+    pub fn without_permits(nodes: u32, edit: impl Fn(String) -> String) -> Self {
         static MADE: AtomicU32 = AtomicU32::new(0);
         let [.., high, low] = std::process::id().to_be_bytes();
         let port = 20_000 + MADE.fetch_add(1, Ordering::Relaxed) as u16;
@@ -138,6 +145,21 @@ impl Cluster {
         let output = self.ctl(id, arguments);
         assert!(output.status.success(), "quorumctl {arguments}: {}", said(&output));
         String::from_utf8(output.stdout).unwrap()
+    }
+
+    /// Runs a command on a node's state folder.
+    pub fn ctl_offline(&self, id: u32, command: &str) -> Output {
+        self.quorumctl(id).args([command, "--state-dir"]).arg(self.path(id, "state")).output().unwrap()
+    }
+
+    /// Waits until `why` on that node has all these words, and returns what it printed.
+    #[track_caller]
+    pub fn await_why(&self, id: u32, words: &[&str]) -> String {
+        eventually(|| {
+            let text = said(&self.ctl(id, "why"));
+            let flowing = Vec::from_iter(text.split_whitespace()).join(" ");
+            if words.iter().all(|word| flowing.contains(word)) { Ok(text) } else { Err(text) }
+        })
     }
 
     pub fn start(&mut self, ids: &[u32]) {

@@ -8,6 +8,7 @@ use std::time::{Duration, Instant};
 
 use quorum::{Answer, Lease, Request, Status};
 use quorumd::clients::json;
+use quorumd::config_watcher::ConfigWatcher;
 use quorumd::handle::{self, Change, Command, Port};
 use quorumd::os::clock;
 use quorumd::storage::history::Archive;
@@ -56,12 +57,14 @@ impl Stage {
         let socket = folder.path().join("socket");
         let handle::Ends { handle, port, changes, .. } = handle::open(status.clone()).unwrap();
         let (writer, page) = PageWriter::create().unwrap();
-        let file = ConfigFile::parse("quorumd.toml".as_ref(), CONFIG).unwrap();
+        let file = ConfigFile::parse(&folder.path().join("quorumd.toml"), CONFIG).unwrap();
+        let config_watcher = ConfigWatcher::spawn(&file, handle.clone()).unwrap();
         let config = tokio::sync::watch::channel(Arc::new(Loaded { allowed: file.access().0, file })).1;
         let listener = UnixListener::bind(&socket).unwrap();
         let (history, holder_lock) = (Archive::new(HistoryBuffer::default()).0, tempfile::tempfile());
         std::thread::spawn(move || {
-            json::run(json::Setup { listener, handle, changes, config, page, history, holder_lock }).unwrap()
+            json::run(json::Setup { listener, handle, changes, config, config_watcher, page, history, holder_lock })
+                .unwrap()
         });
         let mut stage = Self { port, page: writer, socket, _folder: folder };
         stage.renew(status);
@@ -86,6 +89,7 @@ impl Stage {
             assert!(began.elapsed() < LONG, "no request came");
             std::thread::sleep(Duration::from_millis(1));
             self.port.take(&mut batch, 1);
+            batch.retain(|command| !matches!(command, Command::File(_)));
         }
         let Some(Command::Request(request, answer)) = batch.pop() else { panic!("not a request") };
         (request, answer)

@@ -53,6 +53,7 @@ impl Reporter<'_> {
             feature_level: rules.feature_level,
             cuts: self.totem.cuts().to_vec(),
             ignored: self.totem.ignored(now),
+            founded: rules.founded,
             changing: rules.next.is_some(),
             leaving: self.saver.local.leaving.then(|| self.leave_waits_for()),
             file_differences: record.map_or_else(Vec::new, |record| file_differences(file, &record.rules.roll)),

@@ -2,7 +2,7 @@
 
 use quorum::{Answer, NodeSpec, Reply, Report, Request, Settings};
 use quorumd_config::{self as config, Document, Local, LocalAddress};
-use quorumd_ipc::{self as ipc, Added, Done, NodeRef, Secret, Verdict};
+use quorumd_ipc::{self as ipc, Added, Done, NodeRef, Secret, Verdict, text};
 use totem::{Key, MAX_NODES, NodeId};
 use zeroize::Zeroizing;
 
@@ -49,8 +49,13 @@ pub async fn ok_to_stop(handle: &NodeHandle, nodes: &[NodeRef]) -> Result<Verdic
     let going: u32 = present.filter(|node| ids.binary_search(&node.id).is_ok()).map(|node| node.spec.votes).sum();
     let (left, needed) = (report.status.total_votes.saturating_sub(going), report.status.quorum);
     let figures = format!("votes that would remain: {left}; needed now: {needed}");
+    let staying = report.nodes.iter().filter(|node| ids.binary_search(&node.id).is_err());
+    let sick = Vec::from_iter(staying.filter(|node| node.disk_sick).map(|node| node.id.get()));
     let reason = match (&report.obstacle, ok, left >= needed) {
         (Some(obstacle), ..) => format!("this node has no quorum now: {}", reason::obstacle(obstacle).text),
+        (None, _, _) if !sick.is_empty() => {
+            format!("{figures}; {}, so those votes cannot be counted on", text::sick_disks(&sick))
+        }
         (None, true, false) => format!("{figures}, but the quorum options let them go on"),
         (None, false, true) => format!("{figures}, but not all of them can be counted on just now"),
         (None, ..) => figures,
@@ -68,6 +73,7 @@ pub async fn add(server: &Server, node: ipc::NodeSpec) -> Result<Added, Refused>
         witness: node.witness,
         priority: node.priority,
     };
+    server.config_watcher.catch_up().await;
     let report = server.handle.report().await?;
     let loaded = server.config.borrow().clone();
     let config = file_for(loaded.file.document.clone(), report, id, &spec).to_toml();

@@ -124,13 +124,14 @@ impl<'a> Connection<'a> {
             Request::Groups => self.answer(&handle.groups().await?),
             Request::Group => self.hand_over().await?,
             Request::Report => {
+                self.server.config_watcher.catch_up().await;
                 let mut report = handle.report().await?;
                 let (current, now) = handle.status();
                 // Only the lease can go out of date while the report is on its way.
                 if current.ring.id == report.status.ring.id || current.lease.is_none() {
                     report.status.lease = report.status.lease.and(current.lease);
                 }
-                self.answer(&view::report(report, now, &config.borrow().file));
+                self.answer(&view::report(report, now, &config.borrow().file, handle.files()));
             }
             Request::History { last } => self.answer(&self.server.history.last(last)),
             Request::Hold { of } => self.hold(of).await?,
@@ -178,6 +179,7 @@ impl<'a> Connection<'a> {
             Request::Leave => self.order(Order::Leave).await?,
             Request::CancelLeave => self.order(Order::CancelLeave).await?,
             Request::StepDown => self.order(Order::StepDown).await?,
+            Request::Found => self.order(Order::Found).await?,
             Request::Unblock => self.order(Order::Unblock).await?,
             Request::RotateKey { key } => self.order(Order::RotateKey(changes::key(key)?)).await?,
         }
@@ -185,6 +187,7 @@ impl<'a> Connection<'a> {
     }
 
     async fn order(&self, order: Order) -> Result<(), Refused> {
+        self.server.config_watcher.catch_up().await;
         self.answer(&changes::done(self.server.handle.request(order).await)?);
         Ok(())
     }

@@ -7,6 +7,7 @@ use std::time::Duration;
 use quorum::{NodeReport, Report};
 use totem::{BootTime, LinkReport, Rejection};
 
+use crate::handle::Files;
 use crate::handle::vitals::Vitals;
 use crate::view::reason;
 
@@ -43,12 +44,18 @@ fn labels(pairs: &[(&str, &dyn Display)]) -> String {
     format!("{{{}}}", pairs.join(","))
 }
 
-pub fn render(cluster: &str, report: &Report, vitals: &Vitals, now: BootTime) -> String {
+pub fn render(cluster: &str, report: &Report, vitals: &Vitals, files: &Files, now: BootTime) -> String {
     let mut text = Text::default();
     let info =
         labels(&[("cluster", &cluster), ("node", &report.status.node_id), ("version", &env!("CARGO_PKG_VERSION"))]);
     text.family("info", "This daemon's cluster, node id and version.", [(info, 1)]);
     state(&mut text, report, now);
+    text.flag(
+        "config_invalid",
+        "Whether the next start would refuse this host's file.",
+        files.config_error.load().is_some(),
+    );
+    text.number("diverged_states", "Saved states with changes that the cluster lacks.", files.diverged.load().len());
     near_misses(&mut text, vitals, now);
     peers(&mut text, report, now);
     counters(&mut text, report);
@@ -112,6 +119,8 @@ fn peers(text: &mut Text, report: &Report, now: BootTime) {
     text.family("peer_absent", "1 for each absent node, with the cause.", listed.filter_map(cause));
 
     let members = report.nodes.iter().filter(|node| node.absence.is_none());
+    let disk = |node: &NodeReport| (labels(&[("peer", &node.id)]), u8::from(node.disk_sick));
+    text.family("peer_disk_sick", "Whether a member's state disk is failing or slow.", members.clone().map(disk));
     let links = members.flat_map(|node| node.links.iter().map(|link| (node.id, link)));
     let mut for_links = |name, help, value: fn(&LinkReport) -> Option<f64>| {
         let sample =

@@ -1,13 +1,13 @@
 //! Turns what the node does into entries and near misses. It runs on the protocol thread, and never waits.
 
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::mpsc::SyncSender;
 use std::time::{Duration, SystemTime};
 
 use quorum::{Event, Node, Obstacle, Report};
 use quorumd_ipc::{HistoryEntry, HistoryEvent};
 use totem::{BootTime, NodeId};
 
+use super::queue::EntryQueue;
 use crate::handle::NodeHandle;
 use crate::os::clock;
 use crate::view::{self, reason};
@@ -17,10 +17,7 @@ const MAX_CHANGES: usize = 10;
 
 pub struct Recorder {
     handle: NodeHandle,
-    queue: SyncSender<HistoryEntry>,
-    /// Wakes the thread that writes.
-    bell: SyncSender<()>,
-    missed: u64,
+    queue: EntryQueue,
     /// The end of the lease that clients were last shown.
     lease: Option<BootTime>,
     /// As last recorded; `None` without quorum.
@@ -49,20 +46,20 @@ pub fn start_after(earlier: &[HistoryEntry], node_id: u32, wall: SystemTime, now
 }
 
 impl Recorder {
-    pub(super) fn new(
-        handle: NodeHandle,
-        queue: SyncSender<HistoryEntry>,
-        bell: SyncSender<()>,
-        started: HistoryEvent,
-    ) -> Self {
-        let mut recorder = Self { handle, queue, bell, missed: 0, lease: None, leader: None, cause: String::new() };
+    pub(super) fn new(handle: NodeHandle, queue: EntryQueue, started: HistoryEvent) -> Self {
+        let mut recorder = Self { handle, queue, lease: None, leader: None, cause: String::new() };
         recorder.record(started);
         recorder
     }
 
+    /// For another thread. The history is written for as long as this lives.
+    pub fn queue(&self) -> EntryQueue {
+        self.queue.clone()
+    }
+
     pub fn event(&mut self, event: &Event) {
         match event {
-            Event::Diverged { .. } => {}
+            &Event::Diverged { lost_attrs, revision } => self.record(HistoryEvent::Diverged { lost_attrs, revision }),
             Event::Ring { ring, joined, left } => self.record(HistoryEvent::Ring {
                 ring_id: view::ring_id(ring.id),
                 members: ring.ids().map(NodeId::get).collect(),
@@ -137,22 +134,11 @@ impl Recorder {
         let unanswered = members.filter(|node| node.links.iter().all(|link| link.up == Some(false)));
         let (reason, unanswered) = (reason::obstacle(obstacle), unanswered.map(|node| node.id.get()).collect());
         (self.lease, self.leader, self.cause) = (None, None, reason.cause.clone());
-        self.record_earlier(ago, HistoryEvent::QuorumLost { reason, unanswered });
+        self.queue.send(ago, HistoryEvent::QuorumLost { reason, unanswered });
     }
 
     fn record(&mut self, event: HistoryEvent) {
-        self.record_earlier(Duration::ZERO, event);
-    }
-
-    fn record_earlier(&mut self, ago: Duration, event: HistoryEvent) {
-        let time_ms = view::millis(SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().saturating_sub(ago));
-        let send = |event| self.queue.try_send(HistoryEntry { time_ms, event }).is_ok();
-        if self.missed > 0 && send(HistoryEvent::Missed { count: self.missed }) {
-            self.missed = 0;
-        }
-        self.missed += u64::from(!send(event));
-        // A full bell has been rung already.
-        let _ = self.bell.try_send(());
+        self.queue.send(Duration::ZERO, event);
     }
 }
 
