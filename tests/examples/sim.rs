@@ -8,7 +8,7 @@ use std::{fs, io};
 use clap::{Parser, ValueEnum};
 use quorumd_tests::sweep::{Outcome, Sweep};
 use quorumd_tests::timeline::Detail;
-use quorumd_tests::{fuzz, random, scale, scenario};
+use quorumd_tests::{fuzz, loss, random, scale, scenario};
 
 /// Runs the shipping node under seeded faults, with a checker for each guarantee.
 #[derive(Parser)]
@@ -36,6 +36,9 @@ struct Args {
     /// Feed mutated input to the nodes of random schedules
     #[arg(long)]
     fuzz: Option<fuzz::Target>,
+    /// Play the directed loss runs whose names start like this, or all, in place of random schedules
+    #[arg(long, num_args = 0..=1, default_missing_value = "")]
+    loss: Option<String>,
     /// Measure clusters of these sizes in place of random schedules
     #[arg(long, num_args = 1.., value_parser = clap::value_parser!(u16).range(3..=totem::MAX_NODES as i64))]
     scale: Vec<u16>,
@@ -103,6 +106,9 @@ fn main() -> io::Result<ExitCode> {
             passed &= args.run(&flags, 10, |seed, detail| scenario::play(&script, seed, detail));
         }
     }
+    for run in loss::RUNS.iter().filter(|run| args.loss.as_ref().is_some_and(|start| run.name.starts_with(start))) {
+        passed &= args.run(&format!("--loss {} ", run.name), 1000, |seed, detail| run.play(seed, detail));
+    }
     for &nodes in &args.scale {
         let detail = if args.verbose > 0 { args.detail() } else { Detail::Nothing };
         let seed = args.seed.unwrap_or(args.from);
@@ -111,7 +117,7 @@ fn main() -> io::Result<ExitCode> {
     if let Some((target, name)) = args.fuzz.and_then(|target| Some((target, target.to_possible_value()?))) {
         let flags = format!("--fuzz {} ", name.get_name());
         passed &= args.run(&flags, 1000, |seed, detail| fuzz::play(target, seed, detail));
-    } else if args.scenario.is_empty() && args.scale.is_empty() {
+    } else if args.scenario.is_empty() && args.scale.is_empty() && args.loss.is_none() {
         passed = args.run("", 1000, random::play);
     }
     Ok(if passed { ExitCode::SUCCESS } else { ExitCode::FAILURE })

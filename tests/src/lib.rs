@@ -2,6 +2,7 @@
 
 pub mod check;
 pub mod fuzz;
+pub mod loss;
 mod nodes;
 pub mod random;
 pub mod scale;
