@@ -112,14 +112,12 @@ shares_of_t! {
     owed_return = 1 / 120;
     /// How much the quickest return rises each round, to follow a path that has become slower.
     round_trip_creep = 1 / 500;
-    /// How long a loss counts in deciding that this node is at fault, and not a member that holds the ring up.
+    /// How long a loss counts in deciding that this node is the lossy one: from before a fault until its ring forms.
     loss_memory = 2 / 1;
     /// How long that member is left out, beyond the grace: time for a ring to form and to do some work.
     shun = 3 / 1;
     /// How long it counts against a node that it dropped out.
     drop_memory = 60 / 1;
-    /// The longest that doubt delays a ring or counts against a proposer, as a path may stay lossy for good.
-    doubt = 3 / 1;
 
     // Discovery.
     /// How soon a node that looks for a ring is probed in return.

@@ -13,10 +13,8 @@ pub type AttemptId = (NodeId, u64);
 
 #[derive(Clone, Copy, PartialEq)]
 enum Stage {
+    /// It waits for its promises and its disk, and is then ready.
     Invited,
-    /// This node goes on promising those left out, as it reaches one that the proposer may have missed.
-    Doubting,
-    Ready,
     Committing {
         leader: Option<NodeId>,
     },
@@ -98,7 +96,7 @@ impl Acceptor {
 
     /// Whether a commit that came to nothing has left this node unable to go on in its ring.
     pub fn needs_new_ring(&self, view: &View) -> bool {
-        let committing = self.invitation.as_ref().is_some_and(|held| matches!(held.stage, Stage::Committing { .. }));
+        let committing = self.invitation.as_ref().is_some_and(|held| held.stage != Stage::Invited);
         !committing && (self.resigned || self.is_committed_beyond(view))
     }
 
@@ -112,24 +110,13 @@ impl Acceptor {
 
     /// No outsider takes a node out of a ring in which it has quorum, unless the node backed it before that. The
     /// outsider checks that too, but by what it last heard, which may be from before a stall.
-    pub fn is_open_to(&self, view: &View, outsider: NodeId) -> bool {
-        self.backs_freely(outsider) || self.is_committed_beyond(view)
+    pub fn is_closed_to<C>(&self, view: &View, peers: &Peers<C>, from: NodeId, invite: &Invite) -> bool {
+        let outsider = !invite.in_quorate_ring && peers.position(view, from).is_none();
+        outsider && !self.backs_freely(from) && !self.is_committed_beyond(view)
     }
 
     fn backs_freely(&self, proposer: NodeId) -> bool {
         self.invitation.as_ref().is_some_and(|held| held.id.0 == proposer && held.backed_freely)
-    }
-
-    /// Whom the accepted invitation leaves out, if it is this one.
-    pub fn departures(&self, id: AttemptId) -> Option<&[(NodeId, Departure)]> {
-        self.invitation.as_ref().filter(|held| held.id == id).map(|held| &held.left[..])
-    }
-
-    /// The invitation that may still be doubted. A promise that was renewed after `Ready` would hold up the commit,
-    /// which the others cannot undo.
-    pub fn unanswered(&self) -> Option<(NodeId, &[(NodeId, Departure)])> {
-        let open = self.invitation.as_ref().filter(|held| matches!(held.stage, Stage::Invited | Stage::Doubting));
-        open.map(|held| (held.id.0, &held.left[..]))
     }
 
     /// False for a repeat. An error is the reply to send.
@@ -145,7 +132,7 @@ impl Acceptor {
         let Invite { attempt, seq, score, valid_for, roster, left, .. } = invite;
         let valid_for = valid_for.min(view.timing.longest_invitation());
         if let Some(held) = self.invitation.as_mut().filter(|held| held.id == (from, attempt)) {
-            if !matches!(held.stage, Stage::Committing { .. }) {
+            if held.stage == Stage::Invited {
                 (held.score, held.seq, held.lapses_at, held.told) = (score, held.seq.max(seq), now + valid_for, None);
             }
             return Ok(false);
@@ -214,17 +201,12 @@ impl Acceptor {
         now: BootTime,
         view: &View,
         promises: &mut Promises,
-        doubts: bool,
         resigned_by: BootTime,
     ) -> Option<(AttemptId, Stance)> {
         if self.invitation.take_if(|held| now >= held.lapses_at).is_some() {
             promises.withhold(&[]);
         }
         let (held, sequences) = (self.invitation.as_mut()?, &mut self.sequences);
-        if matches!((held.stage, doubts), (Stage::Invited, true) | (Stage::Doubting, false)) {
-            held.stage = if doubts { Stage::Doubting } else { Stage::Invited };
-            promises.withhold(if doubts { &[] } else { &held.left_out });
-        }
         sequences.wanted = sequences.wanted.max(held.seq);
         let done = self.commitment.as_ref().is_some_and(|it| it.id == held.id);
         let mut free_at = held.left_out.iter().map(|&at| promises.given_until(at)).max().unwrap_or_default();
@@ -235,13 +217,9 @@ impl Acceptor {
         held.waits_until = if now < free_at && !done { free_at } else { BootTime::NEVER };
         let stance = match held.stage {
             _ if done => Stance::Committed,
-            Stage::Doubting => Stance::Doubting,
             _ if now < free_at => Stance::Waiting,
-            Stage::Invited | Stage::Ready if sequences.reserved < held.seq && !sequences.disk_sick => Stance::Waiting,
-            Stage::Invited | Stage::Ready => {
-                held.stage = Stage::Ready;
-                Stance::Ready
-            }
+            Stage::Invited if sequences.reserved < held.seq && !sequences.disk_sick => Stance::Waiting,
+            Stage::Invited => Stance::Ready,
             Stage::Committing { leader } => {
                 assert!(held.seq > sequences.committed, "a committed sequence only rises");
                 sequences.committed = held.seq;

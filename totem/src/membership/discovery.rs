@@ -166,7 +166,7 @@ impl Discovery {
         view: &View,
         peers: &Peers<C>,
         contacts: &BTreeMap<NodeId, Contact>,
-        heard: &Bitmap,
+        heard: Option<&Bitmap>,
         reaches_more: bool,
     ) -> Probe {
         let Searcher { now, timing: t, sends_tokens, .. } = me;
@@ -180,7 +180,9 @@ impl Discovery {
 
         let running = peers.iter().filter(|(_, peer)| peer.stopped_at.is_none());
         let wanted = running.filter(|(id, peer)| match view.position_of(*id, peer.incarnation) {
-            Some(position) => !sends_tokens && now < peer.seeking_until && !heard.contains(position),
+            Some(position) => {
+                !sends_tokens && now < peer.seeking_until && !heard.is_some_and(|it| it.contains(position))
+            }
             None => now < peer.seeking_until || (seeking && peer.health.answered_within(now, t.timeout)),
         });
         let mut targets: Vec<NodeId> = wanted.map(|(id, _)| id).collect();
@@ -228,13 +230,13 @@ impl Discovery {
         view: &View,
         peers: &Peers<C>,
         contacts: &BTreeMap<NodeId, Contact>,
-        heard: &Bitmap,
+        heard: Option<&Bitmap>,
     ) -> Vec<NodeId> {
         let mut suspects = std::mem::take(&mut self.unreached);
         suspects.extend(self.surveyed.filter(|id| !suspects.contains(id)));
         suspects.retain(|&id| {
             peers.is(id, |peer| peer.health.is_overdue(now, view.timing))
-                && peers.position(view, id).is_some_and(|position| heard.contains(position))
+                && peers.position(view, id).is_some_and(|position| heard.is_some_and(|it| it.contains(position)))
         });
         let failed = |id: &NodeId| peers.is(*id, |peer| peer.health.has_failed_lately());
         self.unreached = suspects.iter().copied().filter(failed).take(MAX_UNREACHED).collect();

@@ -11,6 +11,13 @@ const PROOF: u32 = 4;
 const POOR: u32 = 2;
 const GOOD: u32 = 6;
 
+/// Whether this node is itself the one that loses packets: most of the paths that answer have lost some lately.
+pub fn is_self_lossy<'a>(now: BootTime, t: Timing, paths: impl Iterator<Item = &'a Health>) -> bool {
+    let answering = paths.filter(|path| path.answered_within(now, t.reach()));
+    answering.map(|path| if path.lost_at.is_some_and(|at| now < at + t.loss_memory()) { 1 } else { -1 }).sum::<i32>()
+        > 0
+}
+
 #[derive(Default)]
 pub struct Health {
     /// A bit for each recent probe, set if it was answered.
@@ -82,13 +89,17 @@ impl Health {
 
     /// On a slow path every token is sent again, though none is lost.
     pub fn owes_token(&mut self, now: BootTime, since: BootTime, t: Timing) {
-        if now > since + self.quickest_return.unwrap_or_default() + t.owed_return() {
+        if self.quickest_return.is_some_and(|least| now > since + least + t.owed_return()) {
             self.lost_at = Some(now);
         }
     }
 
-    /// A token lists it. That stands for an answer, unless this node is probing it itself.
+    /// A token lists both it and this node. That is an answer from the token's sender, and stands for one from
+    /// any other member, unless this node is probing that one itself.
     pub fn listed(&mut self, now: BootTime, is_sender: bool, t: Timing) {
+        if is_sender {
+            self.answered_at = Some(now);
+        }
         if is_sender || !self.is_being_probed(now, t) {
             self.trusted_at = now;
         }
@@ -131,10 +142,6 @@ impl Health {
 
     pub fn has_kept_answering(&self, now: BootTime, t: Timing) -> bool {
         self.answered_within(now, t.lately()) && now >= self.resumed_at + t.lately()
-    }
-
-    pub fn has_lost_within(&self, now: BootTime, span: Duration) -> bool {
-        self.lost_at.is_some_and(|at| now < at + span)
     }
 
     pub fn is_good(&self) -> bool {

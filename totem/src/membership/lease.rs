@@ -21,6 +21,12 @@ pub fn grant(
     })
 }
 
+/// That member has installed a ring above all that this node committed to, and so has waited out its promise; and if
+/// the ring is quorate, so have enough others. This changes something only if this node's clock stood still.
+pub fn note_left_behind(now: BootTime, promises: &mut Promises, position: usize, its_ring_is_quorate: bool) {
+    if its_ring_is_quorate { promises.void_all(now) } else { promises.void(now, position) }
+}
+
 #[derive(Default)]
 pub struct Lease {
     /// When quorum ends, as the policy reckons it from the promises held.

@@ -1,15 +1,14 @@
 //! Ring membership. `Totem` routes each input to the parts below, which own their state, and applies what they return.
 //!
 //! A node has no single state, because promises must be renewed whatever else goes on. Safety (G1) rests on
-//! `crate::promise`, `token`, `lease`, `acceptor`, and the `proposer`'s wait for every commitment. `health`, `discovery`,
-//! `candidacy` and `choose` only decide which ring to try, and cannot reach a promise.
+//! `crate::promise`, `token`, `lease`, `acceptor`, and the `proposer`'s wait for every commitment. `health`,
+//! `discovery` and `choose` only decide which ring to try, and cannot reach a promise.
 
 mod acceptor;
-mod candidacy;
 mod choose;
 mod discovery;
-mod doubt;
 mod health;
+mod interface;
 mod lease;
 mod network;
 mod peers;
@@ -26,56 +25,27 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use acceptor::{Acceptor, AttemptId, Sequences};
-use candidacy::{Candidacy, no_score};
-use choose::{Decision, Snapshot};
+use choose::Own;
 use discovery::{Discovery, Searcher};
-use doubt::Doubt;
+pub use interface::{Event, Setup};
 use lease::Lease;
 use network::Network;
 use peers::Peers;
-use proposer::{Attempt, Step};
+use proposer::Proposer;
 use token::{Notice, Receipt, Tokens};
 use view::View;
-use wire::{Invite, Message, PeerStatus, Ping, Pong, Return, Score, Stance, Token};
+use wire::{Invite, Message, PeerStatus, Ping, Pong, Reply, Return, Score, Stance, Token};
 
-use crate::codec::{self, Unreadable};
 use crate::promise::Promises;
 use crate::timing::{SMALL_CLUSTER, Timing};
 use crate::transport::{Channel, Opened, Origin, Route, Transport, Welcome};
 use crate::{
-    BootTime, Counters, Cut, Departure, Held, Incarnation, Key, KeyId, LinkReport, Member, NodeId, Order, Policy,
-    Rejected, Rejection, Ring, RingId, RingSeq, Sighting, Terms, Transmit,
+    BootTime, Counters, Cut, Held, Incarnation, Key, KeyId, LinkReport, Member, NodeId, Order, Policy, Rejected, Ring,
+    RingId, RingSeq, Sighting, Terms, Transmit,
 };
 
 /// One part's work may make another's due, but never for this many passes.
 const MAX_PASSES: usize = 16;
-
-pub struct Setup<'a> {
-    pub me: Member,
-    pub cluster: &'a str,
-    pub key: &'a Key,
-    pub multicast: Option<SocketAddr>,
-    pub offer: Terms,
-    /// No earlier run committed to a sequence above this.
-    pub reserved: RingSeq,
-}
-
-#[derive(Debug)]
-pub enum Event<P: Policy> {
-    /// A node that restarted is in both lists.
-    Installed {
-        ring: Arc<Ring>,
-        verdict: P::Verdict,
-        joined: Vec<NodeId>,
-        left: Vec<(NodeId, Departure)>,
-    },
-    Message {
-        from: NodeId,
-        message: P::Message,
-    },
-    Stalled(Duration),
-    Rejected(Rejected),
-}
 
 /// Why a ping is sent: to test a path, to be probed in return as well, or also for a promise.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -96,10 +66,8 @@ pub struct Totem<P: Policy> {
     tokens: Tokens,
     lease: Lease,
     acceptor: Acceptor,
-    attempt: Option<Attempt<P::Card>>,
+    proposer: Proposer<P>,
     discovery: Discovery,
-    candidacy: Candidacy,
-    doubt: Doubt,
     order: Order,
     events: VecDeque<Event<P>>,
     deadline: BootTime,
@@ -116,22 +84,20 @@ impl<P: Policy> Totem<P> {
         transport.multicast = setup.multicast;
         let id = RingId { seq: reserved.after(1), representative: me.id };
         let ring = Arc::new(Ring { id, members: vec![me], leader: None });
-        let promises = Promises::new(&ring, offer);
-        let view = View { me, ring: ring.clone(), position: 0, passes: false, timing };
+        // Rounds and attempts are numbered from here, so that nothing meant for an earlier run fits.
+        let serial = u64::from(transport.rng.u32(..)) + 2;
         Self {
+            view: View { me, ring: ring.clone(), position: 0, passes: false, timing },
             verdict: None,
             wants_new_ring: false,
             network: Network::new(me.id, transport),
             peers: Peers::new(),
-            tokens: Tokens::new(now, &view, &promises),
-            view,
-            promises,
+            tokens: Tokens::new(now, serial),
+            promises: Promises::new(&ring, offer),
             lease: Lease::default(),
             acceptor: Acceptor::new(id.seq, reserved),
-            attempt: None,
+            proposer: Proposer::new(me.id, serial),
             discovery: Discovery::new(now),
-            candidacy: Candidacy::new(me.id),
-            doubt: Doubt::default(),
             order: Order::new(now, me.id, ring, timing.timeout),
             events: VecDeque::new(),
             deadline: now,
@@ -148,8 +114,7 @@ impl<P: Policy> Totem<P> {
             self.peers.excuse(now, late);
             self.tokens.excuse(now, late);
             self.lease.put_off_asking(now + self.view.timing.ask_gap());
-            self.candidacy.excuse(now, late);
-            self.attempt.iter_mut().for_each(|attempt| attempt.excuse(now, late));
+            self.proposer.excuse(now, late);
             self.deadline = now;
             self.network.transport.counters.longest_stall = self.counters().longest_stall.max(late);
             self.events.push_back(Event::Stalled(late));
@@ -240,14 +205,13 @@ impl<P: Policy> Totem<P> {
 
     /// The policy's judgement may have changed.
     pub fn reconsider(&mut self, now: BootTime) {
-        self.candidacy.choose_by(now);
-        self.attempt.iter_mut().for_each(Attempt::recheck);
+        self.proposer.reconsider(now);
     }
 
     /// Asks for a new ring, even of the same members, so that a leader is chosen again.
     pub fn ask_for_new_ring(&mut self, now: BootTime, policy: &P) {
         if !std::mem::replace(&mut self.wants_new_ring, true) {
-            self.candidacy.choose_by(now);
+            self.proposer.choose_by(now);
             self.ping(now, &[self.view.ring.id.representative], Purpose::Survey, policy);
         }
     }
@@ -255,7 +219,7 @@ impl<P: Policy> Totem<P> {
     /// Leaves a member out for a while, if it is to blame for holding the others up.
     pub fn shun(&mut self, now: BootTime, id: NodeId) {
         if self.peers.shun(now, &self.view, id, self.promises.offer().grace()) {
-            self.candidacy.choose_by(now);
+            self.proposer.choose_by(now);
         }
     }
 
@@ -276,7 +240,7 @@ impl<P: Policy> Totem<P> {
         }
         while let Some(id) = self.order.poll_stuck() {
             self.shun(now, id);
-            self.deadline = self.deadline.min(self.candidacy.deadline());
+            self.deadline = self.deadline.min(self.proposer.deadline());
         }
         false
     }
@@ -405,18 +369,14 @@ impl<P: Policy> Totem<P> {
     // Messages.
 
     fn decode(&mut self, now: BootTime, from: SocketAddr, origin: Origin, payload: &[u8], policy: &mut P) {
-        match codec::decode(payload) {
-            Ok(message) => self.handle_message(now, origin, message, policy),
-            Err(Unreadable::Newer) => {}
-            Err(Unreadable::Malformed) => {
-                self.network.transport.reject(now, Rejection::Rubbish, from, Some(origin.node))
-            }
+        if let Some(message) = self.network.decode(now, from, origin, payload) {
+            self.handle_message(now, origin, message, policy);
         }
     }
 
     fn handle_message(&mut self, now: BootTime, origin: Origin, message: Message<P>, policy: &mut P) {
         let from = origin.node;
-        if self.peers.is(from, |peer| peer.stopped_at.is_some()) {
+        if !self.peers.hear(now, from) {
             return;
         }
         if let Some(status) = message.status().filter(|_| from != self.view.me.id) {
@@ -433,8 +393,10 @@ impl<P: Policy> Totem<P> {
                     self.reply(now, (from, attempt), stance, policy);
                 }
             }
-            Message::Reply { attempt, stance, status } => {
-                self.handle_reply(now, (from, attempt), stance, status, policy)
+            Message::Reply(reply) => {
+                if self.proposer.handle_reply(now, self.view.timing, &mut self.peers, from, &reply) {
+                    self.note_status(now, from, reply.status);
+                }
             }
             Message::Install { ring, verdict, token } => {
                 self.install(now, ring, verdict, policy);
@@ -489,7 +451,7 @@ impl<P: Policy> Totem<P> {
             self.set_timing(now, timing);
             self.network.transport.free_idle_chunks(now);
             let (contacts, heard) = (&self.network.transport.contacts, self.tokens.heard_by_sender(now, &self.view));
-            let targets = self.discovery.survey(now, &self.view, &self.peers, contacts, &heard);
+            let targets = self.discovery.survey(now, &self.view, &self.peers, contacts, heard);
             self.ping(now, &targets, Purpose::Survey, policy);
         }
     }
@@ -512,7 +474,7 @@ impl<P: Policy> Totem<P> {
         let (from, ring) = (origin.node, self.view.ring.id);
         let Some(asker) = self.peers.get(from).map(|peer| peer.incarnation) else { return };
         let (position, its_ring, committed) = (self.member_position(from), ping.status.ring, ping.status.committed);
-        self.discovery.note_score(now, &self.view, self.candidacy.score(), ping.status.score);
+        self.discovery.note_score(now, &self.view, self.proposer.score(), ping.status.score);
         self.note_status(now, from, ping.status);
         if let Some((status, verdict)) = self.peers.awaiting_install(&self.view, from).zip(self.verdict.as_ref()) {
             let install = Message::Install { ring, verdict: policy.abridge(verdict, &status.card), token: None };
@@ -541,10 +503,10 @@ impl<P: Policy> Totem<P> {
         if let Some((position, terms)) = position.zip(pong.promise) {
             self.promises.hold(position, sent, terms);
         }
-        self.discovery.note_score(now, &self.view, self.candidacy.score(), score);
+        self.discovery.note_score(now, &self.view, self.proposer.score(), score);
         let unproven = self.peers.is(from, |peer| !peer.is_reached(now, &self.view));
         if position.is_none() && unproven && self.discovery.leads_search(me) {
-            self.candidacy.await_joiners(now, t, if me.contacts > SMALL_CLUSTER { me.contacts } else { me.members });
+            self.proposer.await_joiners(now, t, if me.contacts > SMALL_CLUSTER { me.contacts } else { me.members });
             self.discovery.probe_by(now + t.probe_gap());
         }
         let first = self.note_answer(now, origin, now - sent, Some(now - sent));
@@ -565,37 +527,27 @@ impl<P: Policy> Totem<P> {
         }
         invite.stopped.iter().filter(|it| it.id != from).for_each(|it| self.note_stop(now, it.id, it.incarnation));
         let has_quorum = self.is_in_quorate_ring(now);
-        let outsider = !invite.in_quorate_ring && self.member_position(from).is_none();
-        let closed = has_quorum && outsider && !self.acceptor.is_open_to(&self.view, from);
-        let better = self.backed_score(now, Some(from)) > Some(invite.score);
-        if !own && (closed || better || self.bid_against(now, invite.score, policy)) {
+        let unwelcome = !own
+            && ((has_quorum && self.acceptor.is_closed_to(&self.view, &self.peers, from, &invite))
+                || self.backed_score(now, Some(from)) > Some(invite.score)
+                || (self.discovery.is_gathering(now)
+                    && self.proposer.outbid(
+                        &self.own(now, policy),
+                        &self.view,
+                        &mut self.peers,
+                        invite.score,
+                        policy,
+                    )));
+        if unwelcome {
             self.acceptor.withdraw(&mut self.promises, from, u64::MAX);
             return self.reply(now, id, Stance::Refused, policy);
         }
-        // A repeated invitation does not list again whom it leaves out.
-        let doubted = self.doubted(now, from, self.acceptor.departures(id).unwrap_or(&invite.left));
-        if !doubted.is_empty() {
-            self.doubt.note_invitation(now, self.view.timing);
-            self.ping(now, &doubted, Purpose::Survey, policy);
-        }
         let is_retired = |member: &Member| self.network.transport.is_retired(member.id, member.incarnation);
         match self.acceptor.accept(now, &self.view, &mut self.promises, (from, invite), has_quorum, is_retired) {
-            Ok(true) if !own => self.abandon_attempt(now, &[]),
+            Ok(true) if !own => self.proposer.abandon(&[]),
             Ok(_) => {}
             Err(stance) => self.reply(now, id, stance, policy),
         }
-    }
-
-    fn handle_reply(&mut self, now: BootTime, id: AttemptId, stance: Stance, status: PeerStatus<P::Card>, policy: &P) {
-        let ((from, number), t) = (id, self.view.timing);
-        let Some(attempt) = self.attempt.as_mut().filter(|attempt| attempt.number() == number) else { return };
-        let Some(step) = attempt.handle_reply(now, t, &mut self.peers, from, stance, &status) else { return };
-        // The doubt alone proves nothing: one lossy member doubts every proposer, and all doubt one after its outage.
-        if stance == Stance::Doubting && self.is_lossy_proposer(now) {
-            self.candidacy.note_doubted(now, t);
-        }
-        self.note_status(now, from, status);
-        self.take_step(now, step, policy);
     }
 
     // Timers.
@@ -616,14 +568,17 @@ impl<P: Policy> Totem<P> {
         if now >= self.discovery.deadline() {
             self.probe(now, policy);
         }
-        if now >= self.candidacy.deadline() {
-            self.choose(now, policy);
+        if now >= self.proposer.deadline()
+            && let Some((ring, verdict)) =
+                self.proposer.advance(&self.own(now, policy), &self.view, &mut self.peers, policy)
+        {
+            self.install(now, ring, verdict, policy);
         }
-        self.advance_attempt(now, policy);
-        let doubted = self.acceptor.unanswered().map(|(proposer, left)| self.doubted(now, proposer, left));
-        let doubts = doubted.is_some_and(|it| self.doubt.holds_up(now, self.view.timing, &self.peers, &it));
-        let resigned_by = policy.resigned_by(now);
-        if let Some((id, stance)) = self.acceptor.advance(now, &self.view, &mut self.promises, doubts, resigned_by) {
+        for (to, message) in self.proposer.take_messages() {
+            self.network.send(now, &to, Route::AllLinks, message);
+        }
+        if let Some((id, stance)) = self.acceptor.advance(now, &self.view, &mut self.promises, policy.resigned_by(now))
+        {
             self.reply(now, id, stance, policy);
         }
         let mut quiet = true;
@@ -631,9 +586,8 @@ impl<P: Policy> Totem<P> {
             self.handle_message(now, Origin { node: self.view.me.id, link: 0 }, message, policy);
             quiet = false;
         }
-        let forming = self.attempt.as_ref().map_or(BootTime::NEVER, Attempt::deadline).min(self.acceptor.deadline());
-        let searching = self.discovery.deadline().min(self.candidacy.deadline());
-        self.deadline = self.tokens.deadline().min(self.lease.deadline(&self.view)).min(forming).min(searching);
+        let ring_choice = self.discovery.deadline().min(self.proposer.deadline()).min(self.acceptor.deadline());
+        self.deadline = self.tokens.deadline().min(self.lease.deadline(&self.view)).min(ring_choice);
         quiet && now < self.deadline
     }
 
@@ -645,20 +599,14 @@ impl<P: Policy> Totem<P> {
                 terms = shortest;
                 self.set_timing(now, Timing::new(terms.timeout()));
             }
-            self.choose(now, policy);
+            self.proposer.choose(&self.own(now, policy), &self.view, &mut self.peers, policy);
         }
         let Self { view, peers, promises, network, verdict, .. } = self;
         let Some(sender) = self.tokens.sender_mut() else { return };
         if new_round {
-            let (score, attempt) = (self.candidacy.score(), self.attempt.as_ref().map(Attempt::number));
-            sender.begin_round(
-                now,
-                view,
-                peers,
-                promises,
-                Notice { terms, score, attempt, disk_sick: self.acceptor.sequences().disk_sick },
-                &mut network.serial,
-            );
+            let (score, first_live_attempt) = (self.proposer.score(), self.proposer.first_live_attempt());
+            let notice = Notice { terms, score, first_live_attempt, disk_sick: self.acceptor.sequences().disk_sick };
+            sender.begin_round(now, view, peers, promises, notice);
             network.transport.free_idle_chunks(now);
         }
         sender.send(now, view, peers, promises, network, |card| Some(policy.abridge(verdict.as_ref()?, card)));
@@ -669,104 +617,21 @@ impl<P: Policy> Totem<P> {
 
     fn probe(&mut self, now: BootTime, policy: &mut P) {
         let (me, heard) = (self.searcher(now), self.tokens.heard_by_sender(now, &self.view));
-        let reaches_more = !me.sends_tokens && self.snapshot(now, policy).reaches_more(policy);
+        let reaches_more = !me.sends_tokens
+            && self.proposer.snapshot(&self.own(now, policy), &self.view, &self.peers).reaches_more(policy);
         let contacts = &self.network.transport.contacts;
-        let probe = self.discovery.probe(me, &self.view, &self.peers, contacts, &heard, reaches_more);
+        let probe = self.discovery.probe(me, &self.view, &self.peers, contacts, heard, reaches_more);
         self.ping(now, &probe.targets, Purpose::seek_if(probe.seeking), policy);
         if probe.multicast {
             self.beacon(now, policy);
         }
         if self.discovery.is_gathering(now) && !me.sends_tokens {
-            self.candidacy.choose_by(now);
+            self.proposer.choose_by(now);
         }
         self.network.forget_strangers(now, &self.view, &mut self.peers);
     }
 
-    // Choosing and forming a ring.
-
-    /// Scores this node's reach, and starts, changes or drops its attempt to match.
-    fn choose(&mut self, now: BootTime, policy: &mut P) {
-        self.candidacy.begin_choice(now);
-        match &self.attempt {
-            None if self.tokens.is_sending() || self.discovery.is_gathering(now) => {}
-            None => return self.candidacy.set_better_since(None),
-            Some(attempt) if !attempt.is_committing() => {}
-            Some(attempt) if attempt.can_finish(now, &self.view, &self.peers) => return,
-            Some(_) => self.abandon_attempt(now, &[]),
-        }
-        let choice = self.snapshot(now, policy).choose(policy);
-        self.candidacy.end_choice(choice.score, choice.better_since, choice.again_at);
-        // One that quorum needs is judged afresh, or it would pay for an old fault whenever another node returned.
-        for id in choice.reach {
-            self.peers.update(id, |peer| peer.health.shun_until(BootTime(0)));
-        }
-        match choice.decision {
-            Decision::Undecided => {}
-            Decision::Stay => self.abandon_attempt(now, &[]),
-            Decision::Propose(proposal) if self.attempt.as_ref().is_some_and(|it| it.serves_for(&proposal)) => {}
-            Decision::Propose(proposal) => {
-                self.abandon_attempt(now, &proposal.members);
-                self.network.serial += 1;
-                let committed = self.acceptor.sequences().committed;
-                self.attempt = Some(Attempt::new(now, self.network.serial, proposal, committed, &self.peers));
-                self.take_step(now, Step::Send, policy);
-            }
-        }
-    }
-
-    /// Proposes a ring at once, if this node gathers and has a better score. True if it now has an attempt.
-    fn bid_against(&mut self, now: BootTime, score: Score, policy: &mut P) -> bool {
-        if !self.discovery.is_gathering(now) || self.snapshot(now, policy).best_score(policy) <= score {
-            return false;
-        }
-        self.candidacy.set_better_since(Some(now - self.timeout()));
-        self.choose(now, policy);
-        self.attempt.is_some()
-    }
-
-    fn advance_attempt(&mut self, now: BootTime, policy: &mut P) {
-        let Some(attempt) = &mut self.attempt else { return };
-        let step = attempt.advance(now, self.view.me.id, self.acceptor.sequences().committed, &mut self.peers, policy);
-        self.take_step(now, step, policy);
-        let Some(attempt) = self.attempt.as_mut().filter(|attempt| attempt.is_resend_due(now)) else { return };
-        attempt.recheck();
-        attempt.overdue(now, &self.view).into_iter().for_each(|id| self.shun(now, id));
-        self.choose(now, policy);
-        if self.attempt.as_ref().is_some_and(|attempt| attempt.is_resend_due(now)) {
-            self.take_step(now, Step::Send, policy);
-        }
-    }
-
-    fn take_step(&mut self, now: BootTime, step: Step<P::Verdict>, policy: &P) {
-        match step {
-            Step::Wait => {}
-            Step::Send => {
-                // A member whose own tokens came through sees no reason for doubt, but the representative sees every path.
-                let drops = self.attempt.as_ref().is_some_and(|it| it.departures().any(doubt::is_unheard));
-                if drops && self.view.represents() && self.is_lossy_proposer(now) {
-                    self.candidacy.note_unsteady(now, self.view.timing);
-                }
-                let (score, has_quorum) = (self.candidacy.score(), self.is_in_quorate_ring(now));
-                if let Some(attempt) = &mut self.attempt {
-                    attempt.send(now, &self.view, &self.peers, score, has_quorum, &mut self.network);
-                }
-            }
-            Step::GiveUp => {
-                self.abandon_attempt(now, &[]);
-                self.candidacy.choose_by(now + self.view.timing.retry());
-            }
-            Step::Install(ring, verdict) => {
-                self.attempt = None;
-                self.install(now, ring, verdict, policy);
-            }
-        }
-    }
-
-    fn abandon_attempt(&mut self, now: BootTime, reinvited: &[Member]) {
-        if let Some(attempt) = self.attempt.take() {
-            attempt.cancel(now, reinvited, &mut self.network);
-        }
-    }
+    // What concerns several parts.
 
     fn install(&mut self, now: BootTime, id: RingId, verdict: P::Verdict, policy: &P) {
         let Some(verdict) = self.acceptor.awaits_install(id).then(|| policy.complete(verdict)).flatten() else {
@@ -779,31 +644,16 @@ impl<P: Policy> Totem<P> {
         let joined: Vec<NodeId> = joined.map(|member| member.id).collect();
         self.peers.install(now, &old, view, &left);
         self.network.install(view, &joined);
-        self.promises.install(&old.ring, &view.ring, view.passes, |id| self.peers.is(id, |it| it.stopped_at.is_some()));
+        self.promises.install(&old.ring, &view.ring, view.passes, |id| self.peers.has_stopped(id));
         self.lease.begin_ring(now, view, had_quorum, !joined.is_empty());
-        self.tokens = Tokens::new(now, view, &self.promises);
+        self.tokens.begin_ring(now, view, &self.promises);
         self.discovery.begin_ring(now, view.timing);
-        self.candidacy.begin_ring();
+        self.proposer.begin_ring();
         self.order.install(now, view.ring.clone());
         (self.verdict, self.wants_new_ring) = (Some(verdict.clone()), false);
         let left = left.into_iter().map(|(member, why)| (member.id, why)).collect();
         self.events.push_back(Event::Installed { ring: view.ring.clone(), verdict, joined, left });
-        self.abandon_attempt(now, &[]);
     }
-
-    /// Members that are to be dropped on the word of a proposer whose tokens do not all arrive here.
-    fn doubted(&self, now: BootTime, proposer: NodeId, left: &[(NodeId, Departure)]) -> Vec<NodeId> {
-        let doubts = self.tokens.has_missed_rounds(now, self.view.timing, proposer) && self.is_in_quorate_ring(now);
-        if doubts { doubt::unheard(&self.view, &self.peers, left) } else { Vec::new() }
-    }
-
-    /// Whether packets to most of those invited still get lost, so that the lossy one is this node.
-    fn is_lossy_proposer(&self, now: BootTime) -> bool {
-        let span = self.view.timing.two_rounds();
-        self.attempt.as_ref().is_some_and(|it| self.peers.count_lossy(now, span, it.ids()) * 2 >= it.ids().count())
-    }
-
-    // What concerns several parts.
 
     /// True if this is the first answer to the last probe.
     fn note_answer(&mut self, now: BootTime, origin: Origin, age: Duration, round_trip: Option<Duration>) -> bool {
@@ -814,17 +664,15 @@ impl<P: Policy> Totem<P> {
     fn note_status(&mut self, now: BootTime, id: NodeId, status: PeerStatus<P::Card>) {
         self.note_ring(now, id, status.ring, status.in_quorate_ring);
         if self.peers.note_status(&self.view, id, status) && self.tokens.is_sending() {
-            self.candidacy.choose_by(now + self.view.timing.moment());
+            self.proposer.choose_by(now + self.view.timing.moment());
         }
     }
 
-    /// A ring above all that this node committed to leaves it out, so that member has waited out its promise; and if
-    /// the ring is quorate, so have enough others. This changes something only if this node's clock stood still.
     fn note_ring(&mut self, now: BootTime, id: NodeId, its_ring: RingId, quorate: bool) {
         if its_ring.seq > self.acceptor.sequences().committed
             && let Some(position) = self.member_position(id)
         {
-            if quorate { self.promises.void_all(now) } else { self.promises.void(now, position) }
+            lease::note_left_behind(now, &mut self.promises, position, quorate);
         }
     }
 
@@ -876,7 +724,7 @@ impl<P: Policy> Totem<P> {
 
     fn reply(&mut self, now: BootTime, (to, attempt): AttemptId, stance: Stance, policy: &P) {
         let status = self.status(now, policy);
-        self.network.send(now, &[to], Route::AllLinks, Message::Reply { attempt, stance, status });
+        self.network.send(now, &[to], Route::AllLinks, Message::Reply(Reply { attempt, stance, status }));
     }
 
     fn answers_multicast(&mut self, now: BootTime) -> bool {
@@ -893,7 +741,7 @@ impl<P: Policy> Totem<P> {
     /// The best candidate that this node backs, apart from `except`.
     fn backed_score(&self, now: BootTime, except: Option<NodeId>) -> Option<Score> {
         let me = self.view.me.id;
-        let own = (self.tokens.is_sending() || self.attempt.is_some()).then_some((me, self.candidacy.score()));
+        let own = (self.tokens.is_sending() || self.proposer.is_proposing()).then_some((me, self.proposer.score()));
         let all =
             self.tokens.scores(now, self.view.timing).chain(own).chain(self.acceptor.backed().filter(|it| it.0 != me));
         all.filter(|(id, _)| Some(*id) != except).map(|(_, score)| score).max()
@@ -905,7 +753,7 @@ impl<P: Policy> Totem<P> {
             ring: self.view.ring.id,
             committed,
             reserved,
-            score: self.backed_score(now, None).unwrap_or(no_score(self.view.me.id)),
+            score: self.backed_score(now, None).unwrap_or(Score::lowest(self.view.me.id)),
             in_quorate_ring: self.is_in_quorate_ring(now),
             needs_new_ring: self.wants_new_ring || self.acceptor.needs_new_ring(&self.view),
             disk_sick,
@@ -919,20 +767,17 @@ impl<P: Policy> Totem<P> {
         Searcher { now, timing: self.view.timing, sends_tokens: self.tokens.is_sending(), members, contacts }
     }
 
-    fn snapshot(&self, now: BootTime, policy: &P) -> Snapshot<'_, P::Card> {
-        Snapshot {
+    fn own(&self, now: BootTime, policy: &P) -> Own<P::Card> {
+        Own {
             now,
-            view: &self.view,
-            own: self.status(now, policy),
-            peers: &self.peers,
-            contacts: &self.network.transport.contacts,
-            candidacy: &self.candidacy,
-            stopped: self.promises.released(),
-            heard: self.tokens.heard_by_sender(now, &self.view),
-            is_served: self.tokens.is_served(now, self.view.timing),
-            backed: self.backed_score(now, Some(self.view.me.id)),
+            status: self.status(now, policy),
+            grace: self.promises.offer().grace(),
+            is_candidate: self.tokens.is_sending() || self.discovery.is_gathering(now),
             is_new_backup: !self.view.represents() && self.tokens.sender().is_some_and(|it| !it.has_listened()),
-            is_proposing: self.attempt.is_some(),
+            is_lossy: self.peers.is_self_lossy(now, &self.view),
+            backed: self.backed_score(now, Some(self.view.me.id)),
+            heard: self.tokens.heard_by_sender(now, &self.view).cloned(),
+            stopped: self.promises.released().clone(),
         }
     }
 }

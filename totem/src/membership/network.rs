@@ -1,19 +1,18 @@
 //! Sends membership's messages through the transport, and ordered delivery's behind them.
 
 use std::collections::VecDeque;
+use std::net::SocketAddr;
 use std::time::Duration;
 
 use super::peers::Peers;
 use super::view::View;
 use super::wire::Message;
 use crate::transport::{Origin, Path, Route, Transport};
-use crate::{BootTime, Member, NodeId, Order, Policy, Train, Transmit, codec};
+use crate::{BootTime, Member, NodeId, Order, Policy, Rejection, Train, Transmit, codec};
 
 pub struct Network<P: Policy> {
     me: NodeId,
     pub transport: Transport,
-    /// Numbers token rounds and attempts. It starts at random, so nothing meant for an earlier run fits.
-    pub serial: u64,
     /// A proposer takes part in its own ring through the same messages as the others.
     to_self: VecDeque<Message<P>>,
     /// Group messages, with the receivers that they have yet to be sealed for.
@@ -22,9 +21,16 @@ pub struct Network<P: Policy> {
 }
 
 impl<P: Policy> Network<P> {
-    pub fn new(me: NodeId, mut transport: Transport) -> Self {
-        let serial = u64::from(transport.rng.u32(..));
-        Self { me, transport, serial, to_self: VecDeque::new(), batch: Train::default(), scratch: Vec::new() }
+    pub fn new(me: NodeId, transport: Transport) -> Self {
+        Self { me, transport, to_self: VecDeque::new(), batch: Train::default(), scratch: Vec::new() }
+    }
+
+    pub fn decode(&mut self, now: BootTime, from: SocketAddr, origin: Origin, payload: &[u8]) -> Option<Message<P>> {
+        let message = codec::decode(payload);
+        if matches!(message, Err(codec::Unreadable::Malformed)) {
+            self.transport.reject(now, Rejection::Rubbish, from, Some(origin.node));
+        }
+        message.ok()
     }
 
     pub fn send(&mut self, now: BootTime, to: &[NodeId], route: Route, message: Message<P>) {

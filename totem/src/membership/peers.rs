@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use super::health::Health;
+use super::health::{Health, is_self_lossy};
 use super::view::View;
 use super::wire::PeerStatus;
 use crate::bitmap::Bitmap;
@@ -13,6 +13,7 @@ pub struct Peer<C> {
     pub incarnation: Incarnation,
     pub health: Health,
     pub status: Option<PeerStatus<C>>,
+    pub heard_at: BootTime,
     pub stopped_at: Option<BootTime>,
     /// It is looking for a ring, so it is probed until then.
     pub seeking_until: BootTime,
@@ -29,6 +30,7 @@ impl<C> Peer<C> {
             incarnation,
             health: Health::default(),
             status: None,
+            heard_at: BootTime(0),
             stopped_at: None,
             seeking_until: BootTime(0),
             first_live_attempt: 0,
@@ -105,8 +107,18 @@ impl<C> Peers<C> {
         self.status(id).filter(awaits).filter(|_| self.position(view, id).is_some())
     }
 
-    pub fn count_lossy(&self, now: BootTime, span: Duration, ids: impl Iterator<Item = NodeId>) -> usize {
-        ids.filter(|id| self.is(*id, |peer| peer.health.has_lost_within(now, span))).count()
+    pub fn is_self_lossy(&self, now: BootTime, view: &View) -> bool {
+        is_self_lossy(now, view.timing, view.ring.members.iter().filter_map(|it| self.of(it)).map(|peer| &peer.health))
+    }
+
+    /// Notes a message from that node. False if it has stopped, so that the message is an old one.
+    pub fn hear(&mut self, now: BootTime, id: NodeId) -> bool {
+        self.update(id, |peer| peer.heard_at = now);
+        !self.has_stopped(id)
+    }
+
+    pub fn has_stopped(&self, id: NodeId) -> bool {
+        self.is(id, |peer| peer.stopped_at.is_some())
     }
 
     /// Keeps a status unless a later one overtook it. True if it is news that may call for a new ring.
@@ -138,11 +150,10 @@ impl<C> Peers<C> {
     }
 
     /// True if the member is now left out for a while. One that was out of reach until lately is not: it will catch
-    /// up, or be dropped as silent. Nor is any while most paths lose packets, since then this node is at fault.
+    /// up, or be dropped as silent. Nor is any while this node is the lossy one.
     pub fn shun(&mut self, now: BootTime, view: &View, id: NodeId, grace: Duration) -> bool {
-        let (t, others) = (view.timing, view.ring.ids().filter(|it| *it != id && self.get(*it).is_some()));
-        let at_fault = self.count_lossy(now, t.loss_memory(), others.clone()) * 2 > others.count();
-        let shunned = !at_fault && self.is(id, |peer| peer.health.has_kept_answering(now, t));
+        let t = view.timing;
+        let shunned = !self.is_self_lossy(now, view) && self.is(id, |peer| peer.health.has_kept_answering(now, t));
         if shunned {
             self.update(id, |peer| peer.health.shun_until(now + t.shun() + grace));
         }

@@ -13,23 +13,27 @@ use crate::{Cut, Departure, Incarnation, Member, NodeId, Policy, RingId, RingSeq
 pub struct Score {
     #[n(0)]
     pub passes: bool,
-    /// It passes, and its members have not lately doubted its word on who is silent.
     #[n(1)]
-    pub credible: bool,
-    #[n(2)]
     pub votes: u32,
-    /// By its own count it loses no packets that matter. One loss can change that, so it only breaks ties.
+    /// It reaches every member, or is not the lossy one. One loss can change that, so it only breaks ties.
+    #[n(2)]
+    pub healthy: bool,
     #[n(3)]
-    pub steady: bool,
-    #[n(4)]
     pub members: u16,
-    #[n(5)]
+    #[n(4)]
     pub keeps_leader: bool,
     /// How many others the candidate represents already.
-    #[n(6)]
+    #[n(5)]
     pub incumbent: u16,
-    #[cbor(n(7), with = "codec::reversed")]
+    #[cbor(n(6), with = "codec::reversed")]
     pub candidate: Reverse<NodeId>,
+}
+
+impl Score {
+    pub fn lowest(me: NodeId) -> Self {
+        let candidate = Reverse(me);
+        Self { passes: false, votes: 0, healthy: false, members: 0, keeps_leader: false, incumbent: 0, candidate }
+    }
 }
 
 /// What a node says of itself in every probe, return and reply.
@@ -190,13 +194,26 @@ pub enum Stance {
     /// For its promises to run out, its disk, or its holders.
     #[n(2)]
     Waiting,
-    /// It waits, since it misses the proposer's tokens and reaches a member that is to be dropped.
     #[n(3)]
-    Doubting,
-    #[n(4)]
     Ready,
-    #[n(5)]
+    #[n(4)]
     Committed,
+}
+
+impl Stance {
+    pub fn declines(self) -> bool {
+        matches!(self, Self::Refused | Self::NeedsFullRoster)
+    }
+}
+
+#[derive(Clone, Debug, Encode, Decode)]
+pub struct Reply<C> {
+    #[n(0)]
+    pub attempt: u64,
+    #[n(1)]
+    pub stance: Stance,
+    #[n(2)]
+    pub status: PeerStatus<C>,
 }
 
 #[derive(Clone, Debug, Encode, Decode)]
@@ -222,14 +239,7 @@ pub enum Message<P: Policy> {
         leader: Option<NodeId>,
     },
     #[n(6)]
-    Reply {
-        #[n(0)]
-        attempt: u64,
-        #[n(1)]
-        stance: Stance,
-        #[cbor(n(2), with = "codec::strict")]
-        status: PeerStatus<P::Card>,
-    },
+    Reply(#[cbor(n(0), with = "codec::strict")] Reply<P::Card>),
     /// From any member that has installed the ring. A token sender adds its token, which would be lost if it came first.
     #[n(7)]
     Install {
@@ -255,7 +265,7 @@ pub enum Message<P: Policy> {
 impl<P: Policy> Message<P> {
     pub fn status(&self) -> Option<&PeerStatus<P::Card>> {
         match self {
-            Self::Return(Return { status, .. }) | Self::Reply { status, .. } => Some(status),
+            Self::Return(Return { status, .. }) | Self::Reply(Reply { status, .. }) => Some(status),
             Self::Ping(Ping { status, .. }) | Self::Pong(Pong { status, .. }) => Some(status),
             _ => None,
         }

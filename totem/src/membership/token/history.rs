@@ -17,8 +17,6 @@ pub struct History {
     listed_for: Option<BootTime>,
     /// The last token that showed the sender hearing this node.
     heard_at: Option<BootTime>,
-    /// When a token last showed that whole rounds had been lost, resends and all, in either direction.
-    missed_at: Option<BootTime>,
     score: Score,
     heard: Bitmap,
 }
@@ -26,21 +24,18 @@ pub struct History {
 impl History {
     pub fn new(score: Score) -> Self {
         let heard = Bitmap::default();
-        Self { round: 0, first_returned: None, listed_for: None, heard_at: None, missed_at: None, score, heard }
+        Self { round: 0, first_returned: None, listed_for: None, heard_at: None, score, heard }
     }
 
     /// False for a repeat. `heard` is whether the sender hears this node.
     pub fn record(&mut self, now: BootTime, view: &View, promises: &mut Promises, token: &Token, heard: bool) -> bool {
-        let (fresh, known) = (token.round > self.round, self.first_returned.is_some());
+        let fresh = token.round > self.round;
         if fresh {
-            let in_turn = known && token.round - 1 == self.round;
+            let in_turn = token.round - 1 == self.round;
             // All that this token lists returned the previous one, and so promised all that it listed.
             if let Some(asked) = self.listed_for.filter(|_| in_turn && view.passes) {
                 let listed = (0..view.size()).filter(|&position| token.listed.contains(position));
                 promises.hold_all(listed, asked, token.terms);
-            }
-            if known && !(in_turn && heard) {
-                self.missed_at = Some(now);
             }
             self.listed_for = self.first_returned.take().filter(|_| in_turn && token.listed.contains(view.position));
             (self.round, self.score) = (token.round, token.score);
@@ -58,10 +53,6 @@ impl History {
 
     pub fn is_current(&self, now: BootTime, t: Timing) -> bool {
         self.heard_at.is_some_and(|at| now < at + t.two_rounds())
-    }
-
-    pub fn has_missed_rounds(&self, now: BootTime, t: Timing) -> bool {
-        self.missed_at.is_some_and(|at| now < at + t.loss_memory())
     }
 
     pub fn round(&self) -> u64 {

@@ -35,6 +35,8 @@ pub enum Receipt {
 
 pub struct Tokens {
     role: Role,
+    /// The number of the first token, when this node next becomes a sender.
+    first_round: u64,
     histories: BTreeMap<NodeId, History>,
     /// How many members would become backup senders before this one.
     place_in_line: usize,
@@ -68,11 +70,26 @@ pub fn promise_listed(now: BootTime, view: &View, promises: &mut Promises, liste
 }
 
 impl Tokens {
-    pub fn new(now: BootTime, view: &View, promises: &Promises) -> Self {
-        let (t, place_in_line) = (view.timing, place_in_line(view, promises));
-        let takeover_at = if view.represents() { now } else { now + t.two_rounds() + t.takeover_delay(place_in_line) };
-        let (role, histories) = (Role::Following { takeover_at }, BTreeMap::new());
-        Self { role, histories, place_in_line, most_are_listed: false, followed: None }
+    pub fn new(now: BootTime, first_round: u64) -> Self {
+        let (role, histories) = (Role::Following { takeover_at: now }, BTreeMap::new());
+        Self { role, first_round, histories, place_in_line: 0, most_are_listed: false, followed: None }
+    }
+
+    pub fn begin_ring(&mut self, now: BootTime, view: &View, promises: &Promises) {
+        *self = Self { place_in_line: place_in_line(view, promises), ..Self::new(now, self.next_first_round()) };
+        if !view.represents() {
+            self.follow(now, view.timing);
+        }
+    }
+
+    fn follow(&mut self, now: BootTime, t: Timing) {
+        self.first_round = self.next_first_round();
+        self.role = Role::Following { takeover_at: now + t.two_rounds() + t.takeover_delay(self.place_in_line) };
+    }
+
+    /// It skips a number, so that nobody takes a new sender's token for the successor of an old one.
+    fn next_first_round(&self) -> u64 {
+        self.sender().and_then(Sender::token).map_or(self.first_round, |token| token.round + 2)
     }
 
     pub fn deadline(&self) -> BootTime {
@@ -86,7 +103,7 @@ impl Tokens {
     pub fn take_over_if_due(&mut self, now: BootTime, view: &View) -> bool {
         let due = matches!(self.role, Role::Following { takeover_at } if now >= takeover_at);
         if due {
-            self.role = Role::Sending(Box::new(Sender::new(now, view.size())));
+            self.role = Role::Sending(Box::new(Sender::new(now, view.size(), self.first_round)));
         }
         due
     }
@@ -126,14 +143,10 @@ impl Tokens {
     }
 
     /// The members that are heard by the sender that this node relies on.
-    pub fn heard_by_sender(&self, now: BootTime, view: &View) -> Bitmap {
+    pub fn heard_by_sender(&self, now: BootTime, view: &View) -> Option<&Bitmap> {
         let rank = |id| view.ring.member(id).map(|member| precedence(&view.ring, member));
         let first = self.current(now, view.timing).min_by_key(|(id, _)| rank(*id));
-        first.map(|(_, history)| history.heard().clone()).unwrap_or_default()
-    }
-
-    pub fn has_missed_rounds(&self, now: BootTime, t: Timing, sender: NodeId) -> bool {
-        self.histories.get(&sender).is_some_and(|history| history.has_missed_rounds(now, t))
+        first.map(|(_, history)| history.heard())
     }
 
     pub fn is_overtaken(&self, sender: NodeId, token: &Token) -> bool {
@@ -167,7 +180,7 @@ impl Tokens {
         // In a large ring, late returns must not turn every member into a sender; one that is cut off still asks.
         if heard || (view.is_large() && token.heard.len() * 4 > view.size()) {
             let t = Timing::new(token.terms.timeout());
-            self.role = Role::Following { takeover_at: now + t.two_rounds() + t.takeover_delay(self.place_in_line) };
+            self.follow(now, t);
             self.followed = Some(token);
             return Receipt::Followed(t);
         }

@@ -19,7 +19,7 @@ const MAX_CUTS: usize = 32;
 pub struct Notice {
     pub terms: Terms,
     pub score: Score,
-    pub attempt: Option<u64>,
+    pub first_live_attempt: u64,
     pub disk_sick: bool,
 }
 
@@ -37,6 +37,7 @@ struct Round {
 }
 
 pub struct Sender {
+    first_round: u64,
     round: Option<Round>,
     next_round_at: BootTime,
     resend_at: BootTime,
@@ -57,9 +58,9 @@ fn reported_cuts<C>(view: &View, peers: &Peers<C>, heard: &Bitmap) -> Vec<Cut> {
 }
 
 impl Sender {
-    pub fn new(now: BootTime, members: usize) -> Self {
-        let offers = vec![None; members];
-        Self { round: None, next_round_at: now, resend_at: BootTime::NEVER, hurried_rounds: HURRIED_ROUNDS, offers }
+    pub fn new(now: BootTime, members: usize, first_round: u64) -> Self {
+        let (offers, hurried_rounds) = (vec![None; members], HURRIED_ROUNDS);
+        Self { first_round, round: None, next_round_at: now, resend_at: BootTime::NEVER, hurried_rounds, offers }
     }
 
     pub fn deadline(&self) -> BootTime {
@@ -99,7 +100,6 @@ impl Sender {
         peers: &mut Peers<C>,
         promises: &mut Promises,
         notice: Notice,
-        serial: &mut u64,
     ) {
         let (t, everyone, previous) = (view.timing, 0..view.size(), self.round.take());
         if let Some(round) = &previous {
@@ -121,12 +121,9 @@ impl Sender {
         let sick = |at: &usize| {
             peers.status(view.id_at(*at)).map_or(*at == view.position && notice.disk_sick, |it| it.disk_sick)
         };
-        // A new sender skips a number, so that nobody takes its token for the successor of an old one.
-        let round = previous.map_or(*serial + 2, |previous| previous.token.round + 1);
-        *serial = round.max(*serial);
         let token = Token {
             ring: view.ring.id,
-            round,
+            round: previous.map_or(self.first_round, |previous| previous.token.round + 1),
             listed,
             terms: notice.terms,
             cuts: reported_cuts(view, peers, &heard),
@@ -135,7 +132,7 @@ impl Sender {
             heard_on_link: None,
             multicast: false,
             score: notice.score,
-            first_live_attempt: notice.attempt.unwrap_or(*serial + 1),
+            first_live_attempt: notice.first_live_attempt,
         };
         let awaited = everyone.filter(|&position| is_awaited(view, promises, position)).count();
         let (returned, promised, hurried) = (Bitmap::default(), Bitmap::default(), self.hurried_rounds > 0);

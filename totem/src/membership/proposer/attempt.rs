@@ -5,14 +5,12 @@
 
 use std::time::Duration;
 
-use super::choose::Proposal;
-use super::network::Network;
-use super::peers::{Peer, Peers};
-use super::view::View;
-use super::wire::{Invite, Message, PeerStatus, Roster, Score, Stance};
+use crate::membership::choose::{Own, Proposal};
+use crate::membership::peers::{Peer, Peers};
+use crate::membership::view::View;
+use crate::membership::wire::{Invite, Message, PeerStatus, Reply, Roster, Score, Stance};
 use crate::timing::{SMALL_CLUSTER, Timing};
-use crate::transport::Route;
-use crate::{Ballot, BootTime, Departure, Member, NodeId, Policy, RingId, RingSeq};
+use crate::{Ballot, BootTime, Departure, Member, NodeId, Policy, RingSeq};
 
 #[derive(Clone, Copy, PartialEq)]
 enum Phase {
@@ -34,7 +32,7 @@ pub enum Step<V> {
     Wait,
     Send,
     GiveUp,
-    Install(RingId, V),
+    Install(RingSeq, V),
 }
 
 struct InviteeState<C> {
@@ -49,7 +47,7 @@ impl<C> InviteeState<C> {
     }
 }
 
-/// One try at forming one ring. A node that proposes nothing has none.
+/// One try at forming one ring.
 pub struct Attempt<C> {
     number: u64,
     proposal: Proposal,
@@ -66,10 +64,10 @@ pub struct Attempt<C> {
 }
 
 impl<C: Clone> Attempt<C> {
-    pub fn new(now: BootTime, number: u64, proposal: Proposal, committed: RingSeq, peers: &Peers<C>) -> Self {
+    pub fn new(now: BootTime, number: u64, proposal: Proposal, seq: RingSeq) -> Self {
         Self {
             number,
-            seq: peers.next_seq(committed, proposal.members.iter().map(|member| member.id)),
+            seq,
             phase: Phase::Inviting,
             invitees: proposal.members.iter().map(|_| InviteeState { reply: None, heard_at: now }).collect(),
             outstanding: proposal.members.len(),
@@ -86,10 +84,6 @@ impl<C: Clone> Attempt<C> {
 
     pub fn ids(&self) -> impl Iterator<Item = NodeId> + '_ {
         self.proposal.members.iter().map(|member| member.id)
-    }
-
-    pub fn departures(&self) -> impl Iterator<Item = Departure> + '_ {
-        self.proposal.left.iter().map(|(_, why)| *why)
     }
 
     pub fn deadline(&self) -> BootTime {
@@ -138,33 +132,25 @@ impl<C: Clone> Attempt<C> {
         self.awaited(now, view).all(|(member, overdue)| !overdue && peers.of(member).is_some_and(answers))
     }
 
-    /// Tells all that were invited, but for those about to be invited anew.
-    pub fn cancel<P: Policy>(self, now: BootTime, reinvited: &[Member], network: &mut Network<P>) {
-        let told = self.ids().filter(|id| reinvited.binary_search_by_key(id, |member| member.id).is_err());
-        network.send(now, &told.collect::<Vec<_>>(), Route::AllLinks, Message::Cancel { attempt: self.number });
-    }
-
-    /// Sends this phase's message to every member; to those that have answered, it shows that the attempt lives.
-    pub fn send<P: Policy>(
+    /// This phase's message for every member; to those that have answered, it shows that the attempt lives.
+    pub fn messages<P: Policy>(
         &mut self,
-        now: BootTime,
+        own: &Own<C>,
         view: &View,
         peers: &Peers<C>,
         score: Score,
-        in_quorate_ring: bool,
-        network: &mut Network<P>,
-    ) {
+    ) -> Vec<(Vec<NodeId>, Message<P>)> {
+        let (now, in_quorate_ring) = (own.now, own.status.in_quorate_ring);
         (self.sent_at, self.resend_at) = (now, now + view.timing.invite_resend());
         let (attempt, seq, valid_for) = (self.number, self.seq, view.timing.invitation());
         if let Phase::Committing { leader } = self.phase {
-            let members: Vec<NodeId> = self.ids().collect();
-            return network.send(now, &members, Route::AllLinks, Message::Commit { attempt, seq, leader });
+            return vec![(self.ids().collect(), Message::Commit { attempt, seq, leader })];
         }
         let (mut accepted, mut in_ring, mut outside) = (Vec::new(), Vec::new(), Vec::new());
         for (id, invitee) in self.ids().zip(&self.invitees) {
             let moved = peers.status(id).is_some_and(|status| status.ring.seq > view.ring.id.seq);
             match invitee.stance() {
-                Some(Stance::Waiting | Stance::Doubting | Stance::Ready | Stance::Committed) => accepted.push(id),
+                Some(Stance::Waiting | Stance::Ready | Stance::Committed) => accepted.push(id),
                 None | Some(Stance::Refused) if view.ring.contains(id) && !moved => in_ring.push(id),
                 None | Some(Stance::Refused | Stance::NeedsFullRoster) => outside.push(id),
             }
@@ -174,40 +160,42 @@ impl<C: Clone> Attempt<C> {
         let stopped: Vec<Member> = left.iter().filter(|(_, why)| *why == Departure::Stopped).map(|it| it.0).collect();
         let mut left: Vec<_> = left.iter().map(|(member, why)| (member.id, *why)).collect();
         left.sort_unstable_by_key(|(id, _)| *id);
-        let mut invite = |to: &[NodeId], roster, left, stopped| {
-            let invite = Invite { attempt, seq, score, in_quorate_ring, valid_for, roster, left, stopped };
-            network.send(now, to, Route::AllLinks, Message::Invite(invite));
+        let invite = |roster, left, stopped| {
+            Message::Invite(Invite { attempt, seq, score, in_quorate_ring, valid_for, roster, left, stopped })
         };
-        invite(&accepted, Roster::Same, Vec::new(), Vec::new());
-        invite(&in_ring, Roster::Changed { base: view.ring.id, added }, left.clone(), stopped.clone());
-        invite(&outside, Roster::Whole(members.clone()), left, stopped);
+        vec![
+            (accepted, invite(Roster::Same, Vec::new(), Vec::new())),
+            (in_ring, invite(Roster::Changed { base: view.ring.id, added }, left.clone(), stopped.clone())),
+            (outside, invite(Roster::Whole(members.clone()), left, stopped)),
+        ]
     }
 
-    /// `None` if the reply does not count.
-    pub fn handle_reply<V>(
+    /// False if the reply does not count.
+    pub fn handle_reply(
         &mut self,
         now: BootTime,
         t: Timing,
         peers: &mut Peers<C>,
         from: NodeId,
-        stance: Stance,
-        status: &PeerStatus<C>,
-    ) -> Option<Step<V>> {
-        let place = self.proposal.members.binary_search_by_key(&from, |member| member.id).ok()?;
-        if peers.is(from, |peer| peer.incarnation != self.proposal.members[place].incarnation) {
-            return None;
+        reply: &Reply<C>,
+    ) -> bool {
+        let Reply { attempt, stance, ref status } = *reply;
+        let Ok(place) = self.proposal.members.binary_search_by_key(&from, |member| member.id) else { return false };
+        if attempt != self.number || peers.is(from, |peer| peer.incarnation != self.proposal.members[place].incarnation)
+        {
+            return false;
         }
         peers.update(from, |peer| peer.health.answered(now, Duration::ZERO, t));
         let before = self.invitees[place].stance();
         // The card in a commitment is final; a reply that it overtook must not replace it.
         if before == Some(Stance::Committed) || (stance == Stance::Committed && status.committed != self.seq) {
-            return None;
+            return false;
         }
         self.outstanding += usize::from(self.phase.is_done(before));
         self.outstanding -= usize::from(self.phase.is_done(Some(stance)));
         self.check = self.outstanding == 0;
         self.invitees[place].reply = Some((stance, status.clone()));
-        let (declined, changed) = (matches!(stance, Stance::Refused | Stance::NeedsFullRoster), before != Some(stance));
+        let (declined, changed) = (stance.declines(), before != Some(stance));
         if !declined {
             self.invitees[place].heard_at = now;
             // While a large ring's replies still come in, a resend would only lengthen the queues.
@@ -220,14 +208,13 @@ impl<C: Clone> Attempt<C> {
         if overtaken || (declined && changed) {
             self.resend_at = self.resend_at.min(now + t.prompt_resend());
         }
-        Some(if declined && self.is_committing() { Step::GiveUp } else { Step::Wait })
+        true
     }
 
     /// Moves on if every member has finished this phase.
     pub fn advance<P: Policy<Card = C>>(
         &mut self,
         now: BootTime,
-        me: NodeId,
         committed: RingSeq,
         peers: &mut Peers<C>,
         policy: &mut P,
@@ -242,7 +229,7 @@ impl<C: Clone> Attempt<C> {
         for (member, status) in self.replies() {
             peers.update(member.id, |peer| peer.status = Some(status.clone()));
         }
-        Step::Install(RingId { seq: self.seq, representative: me }, verdict)
+        Step::Install(self.seq, verdict)
     }
 
     fn begin_commit<P: Policy<Card = C>>(
