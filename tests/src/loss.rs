@@ -69,7 +69,9 @@ impl Run {
         let mut file = File::new(self.nodes);
         file.witnesses.extend((self.nodes - self.witnesses + 1..=self.nodes).map(node));
         let wire = Wire { latency: self.latency, ..Wire::default() };
-        conduct(World::new(seed, Layout::new(self.nodes), wire, file, detail), |world| self.script(world, seed))
+        conduct(World::new(seed, Layout::new(self.nodes), wire, file, detail).with_permits(), |world| {
+            self.script(world, seed)
+        })
     }
 
     fn script(&self, world: &mut World, seed: u64) -> Verdict {

@@ -19,7 +19,7 @@ mod transport;
 pub use id::{Incarnation, MAX_LINKS, MAX_NODES, Member, NodeId, Ring, RingId, RingSeq};
 pub use key::{Key, KeyId, fingerprint};
 pub use membership::{Event, Setup, Totem};
-pub use order::{Action, ClientId, Delivery, GroupEvent, Order, Process, Reason, Train};
+pub use order::{Action, ClientId, DatagramBatch, Delivery, GroupEvent, Order, Process, Reason};
 pub use policy::{Assessment, Ballot, Policy, Wire};
 pub use promise::{Held, Terms};
 pub use report::{Counters, Cut, Departure, LinkReport, Rejected, Rejection, Sighting, Transmit};

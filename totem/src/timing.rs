@@ -8,6 +8,24 @@ const SHORTEST_TIMEOUT: Duration = Duration::from_millis(20);
 const LONGEST_PROBE_GAP: Duration = Duration::from_millis(250);
 /// A node that has just started probes this often at first, since its peers may be starting too.
 pub const FIRST_PROBE_GAP: Duration = Duration::from_millis(4);
+/// Ignored packets are reported this often at most, so that a flood cannot fill the log.
+pub const REJECTION_REPORT_GAP: Duration = Duration::from_secs(1);
+/// How long an acknowledgement that nobody waits for is put off, so that one serves many datagrams.
+pub const ACK_DELAY: Duration = Duration::from_millis(2);
+/// Allows for the receiver's timer being late.
+pub const ACK_SLACK: Duration = Duration::from_micros(250);
+/// Assumed until one is measured: that of a slow LAN.
+pub const FIRST_ROUND_TRIP: Duration = Duration::from_millis(4);
+/// What was learnt about a path's speed is forgotten after this long without use.
+pub const PACE_MEMORY: Duration = Duration::from_secs(1);
+/// On a throttled path, both the longest batch and the most credit that a late timer earns.
+pub const PACE_GRAIN: Duration = Duration::from_millis(1);
+/// A throttle opens at most this often, so that the losses of one step show before the next.
+pub const PACE_RAISE_GAP: Duration = Duration::from_millis(10);
+/// How long datagrams go singly after batches vanished. It doubles each time that they do again.
+pub const FIRST_BATCH_PAUSE: Duration = Duration::from_millis(100);
+/// A path that was mended is tried with batches and larger datagrams within this time.
+pub const LONGEST_SIZE_WAIT: Duration = Duration::from_secs(60);
 
 /// With more nodes than this a cluster is large, and work that grows with n² is rationed.
 pub const SMALL_CLUSTER: usize = 16;
@@ -150,11 +168,33 @@ shares_of_t! {
     longest_invitation = 64 / 1;
     /// Before an attempt is started again: members that failed together fall silent moments apart.
     retry = 1 / 100;
+
+    // Transport and ordered delivery.
+    /// How long an unanswered challenge or an idle long message is kept: past the T in which its peer must act.
+    transfer_memory = 2 / 1;
+    /// A clone that was told that its id is taken is told again after this long: half of `lately`.
+    clone_recheck = 1 / 4;
+    /// Polls of a silent receiver back off to this gap, or to `two_rounds` on a slow path.
+    poll_gap = 1 / 16;
+    /// A queue of messages that tokens still pass within a round.
+    harmless_queue = 1 / 16;
+    /// The most that a throttle pauses, or that a round trip counts for, lest a sound member count as stuck.
+    longest_pace_delay = 1 / 8;
 }
 
 impl Timing {
     pub fn new(timeout: Duration) -> Self {
         Self { timeout: timeout.max(SHORTEST_TIMEOUT) }
+    }
+
+    /// Between repeats of a challenge. However long T is, a lost one barely delays a join.
+    pub fn challenge_resend(self) -> Duration {
+        (self.timeout / 40).min(Duration::from_millis(20))
+    }
+
+    /// The queue that messages may build on a link: long enough to measure, and short for their latency's sake.
+    pub fn queue_target(self) -> Duration {
+        self.harmless_queue().clamp(Duration::from_millis(4), Duration::from_millis(25))
     }
 
     /// Between probes of absent nodes.

@@ -82,9 +82,9 @@ fn packets_grow_to_the_path_and_shrink_when_large_ones_vanish() {
 }
 
 #[test]
-fn messages_pass_a_path_that_drops_every_train() {
+fn messages_pass_a_path_that_drops_every_batch() {
     for largest in [1300, 1472] {
-        let mut rig = flooding(3, &[], Wire { largest, keeps_trains_whole: true, ..LAN });
+        let mut rig = flooding(3, &[], Wire { largest, keeps_batches_whole: true, ..LAN });
         let client = rig.join(2, 0);
         rig.run(MS * 5);
         for count in 1..=10 {

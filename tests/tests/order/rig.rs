@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use fastrand::Rng;
 use quorumd_tests::check::Ledger;
-use totem::{BootTime, ClientId, GroupEvent, Incarnation, Member, NodeId, Order, Ring, RingId, RingSeq, Train};
+use totem::{BootTime, ClientId, DatagramBatch, GroupEvent, Incarnation, Member, NodeId, Order, Ring, RingId, RingSeq};
 
 pub const MS: Duration = Duration::from_millis(1);
 /// Ethernet, IPv4 and UDP.
@@ -19,8 +19,8 @@ pub struct Wire {
     pub jitter: Duration,
     pub loss: f64,
     pub largest: usize,
-    /// `largest` applies to a whole train.
-    pub keeps_trains_whole: bool,
+    /// `largest` applies to a whole batch.
+    pub keeps_batches_whole: bool,
     pub bytes_per_second: f64,
     /// A packet that would wait longer is dropped.
     pub queue: Duration,
@@ -33,7 +33,7 @@ pub const LAN: Wire = Wire {
     jitter: Duration::ZERO,
     loss: 0.0,
     largest: 1472,
-    keeps_trains_whole: false,
+    keeps_batches_whole: false,
     bytes_per_second: 125e6,
     queue: Duration::from_secs(5),
     polices: false,
@@ -162,19 +162,19 @@ impl Rig {
     }
 
     fn step(&mut self, index: usize) {
-        let mut train = Train::default();
+        let mut batch = DatagramBatch::default();
         loop {
-            if !self.hosts[index].order.poll_transmit(self.now, &mut train) {
+            if !self.hosts[index].order.poll_transmit(self.now, &mut batch) {
                 match self.hosts[index].order.advance(self.now) {
                     true => continue,
                     false => break,
                 }
             }
-            if self.wire.keeps_trains_whole && train.bytes.len() > self.wire.largest {
+            if self.wire.keeps_batches_whole && batch.bytes.len() > self.wire.largest {
                 continue;
             }
-            for to in &train.to {
-                for (payload, datagram) in train.payloads().zip(train.bytes.chunks(train.segment)) {
+            for to in &batch.to {
+                for (payload, datagram) in batch.payloads().zip(batch.bytes.chunks(batch.segment)) {
                     self.transmit(index, to.get() as usize - 1, payload, datagram.len());
                 }
             }

@@ -79,7 +79,7 @@ impl<P: Policy> Totem<P> {
     pub fn new(setup: Setup<'_>, now: BootTime) -> Self {
         let Setup { me, reserved, offer, .. } = setup;
         let timing = Timing::new(offer.timeout());
-        let mut transport = Transport::new(me.id, me.incarnation, setup.cluster, timing.timeout);
+        let mut transport = Transport::new(me.id, me.incarnation, setup.cluster, timing);
         transport.set_keys(setup.key, &[]);
         transport.multicast = setup.multicast;
         let id = RingId { seq: reserved.after(1), representative: me.id };
@@ -694,7 +694,7 @@ impl<P: Policy> Totem<P> {
 
     fn set_timing(&mut self, now: BootTime, timing: Timing) {
         let before = std::mem::replace(&mut self.view.timing, timing).timeout;
-        self.network.transport.timeout = timing.timeout;
+        self.network.transport.timing = timing;
         if timing.timeout < before {
             // Silence that was normal at the old pace must not count at the new.
             self.peers.excuse(now, before);

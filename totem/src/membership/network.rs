@@ -8,7 +8,7 @@ use super::peers::Peers;
 use super::view::View;
 use super::wire::Message;
 use crate::transport::{Origin, Path, Route, Transport};
-use crate::{BootTime, Member, NodeId, Order, Policy, Rejection, Train, Transmit, codec};
+use crate::{BootTime, DatagramBatch, Member, NodeId, Order, Policy, Rejection, Transmit, codec};
 
 pub struct Network<P: Policy> {
     me: NodeId,
@@ -16,13 +16,13 @@ pub struct Network<P: Policy> {
     /// A proposer takes part in its own ring through the same messages as the others.
     to_self: VecDeque<Message<P>>,
     /// Group messages, with the receivers that they have yet to be sealed for.
-    batch: Train,
+    batch: DatagramBatch,
     scratch: Vec<u8>,
 }
 
 impl<P: Policy> Network<P> {
     pub fn new(me: NodeId, transport: Transport) -> Self {
-        Self { me, transport, to_self: VecDeque::new(), batch: Train::default(), scratch: Vec::new() }
+        Self { me, transport, to_self: VecDeque::new(), batch: DatagramBatch::default(), scratch: Vec::new() }
     }
 
     pub fn decode(&mut self, now: BootTime, from: SocketAddr, origin: Origin, payload: &[u8]) -> Option<Message<P>> {
@@ -78,7 +78,7 @@ impl<P: Policy> Network<P> {
             // The group also reaches those whom the batch is not for, so it pays only if they are few.
             let broad = 2 * self.batch.to.len() > view.size();
             let by_multicast = |id: NodeId| broad && peers.is(id, |peer| peer.hears_multicast);
-            if self.transport.seal_train(now, &mut self.batch, by_multicast, transmit) {
+            if self.transport.seal_batch(now, &mut self.batch, by_multicast, transmit) {
                 return true;
             }
         }
@@ -89,7 +89,7 @@ impl<P: Policy> Network<P> {
     pub fn note_probes(&mut self, now: BootTime, view: &View, peers: &mut Peers<P::Card>, to: &[NodeId]) {
         for &id in to {
             peers.update(id, |peer| peer.health.probed(now, view.timing));
-            self.paths(id).for_each(|path| path.probed(now, view.timing.timeout));
+            self.paths(id).for_each(|path| path.probed(now, view.timing));
         }
     }
 

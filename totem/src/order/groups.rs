@@ -4,35 +4,14 @@ use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::sync::Arc;
 
 use bytes::Bytes;
-use minicbor::{Decode, Encode};
 
-use super::record::{Note, Record};
-use crate::{NodeId, Ring, codec};
-
-/// One stay of one local process in one group. The caller never uses the same one twice.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Encode, Decode)]
-#[cbor(transparent)]
-pub struct ClientId(#[n(0)] pub u64);
+use super::record::{ClientId, GroupMember, Note, Reason, Record};
+use crate::{NodeId, Ring};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Process {
     pub node: NodeId,
     pub pid: u32,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Encode, Decode)]
-#[cbor(index_only)]
-pub enum Reason {
-    #[n(0)]
-    Join,
-    #[n(1)]
-    Leave,
-    #[n(2)]
-    ProcessDown,
-    #[n(3)]
-    NodeDown,
-    #[n(4)]
-    NodeUp,
 }
 
 /// Something for some of this node's clients. Each client's deliveries are in the agreed order.
@@ -60,30 +39,19 @@ pub enum GroupEvent {
     Ring(Arc<Ring>),
 }
 
-#[derive(Clone, Debug, Encode, Decode)]
-pub struct Seat {
-    #[cbor(n(0), with = "codec::bytes")]
-    pub group: Bytes,
-    #[n(1)]
-    pub pid: u32,
-    /// Its reader is behind, so that the group's senders must wait.
-    #[n(2)]
-    pub full: bool,
-}
-
-type SeatId = (NodeId, ClientId);
+type MemberId = (NodeId, ClientId);
 
 #[derive(Default)]
 struct Group {
-    members: BTreeMap<SeatId, Process>,
+    members: BTreeMap<MemberId, Process>,
     local: Arc<[ClientId]>,
-    full: BTreeSet<SeatId>,
+    full: BTreeSet<MemberId>,
 }
 
 pub struct Groups {
     me: NodeId,
     ring: Arc<Ring>,
-    seats: BTreeMap<SeatId, Seat>,
+    members: BTreeMap<MemberId, GroupMember>,
     groups: BTreeMap<Bytes, Group>,
     pub deliveries: VecDeque<Delivery>,
 }
@@ -98,7 +66,7 @@ impl Group {
 
 impl Groups {
     pub fn new(me: NodeId, ring: Arc<Ring>) -> Self {
-        Self { me, ring, seats: BTreeMap::new(), groups: BTreeMap::new(), deliveries: VecDeque::new() }
+        Self { me, ring, members: BTreeMap::new(), groups: BTreeMap::new(), deliveries: VecDeque::new() }
     }
 
     pub fn list(&self) -> Vec<(Bytes, Vec<Process>)> {
@@ -112,21 +80,21 @@ impl Groups {
     pub fn apply(&mut self, sender: NodeId, record: Record) {
         match record {
             Record::Batch(client, parts) => {
-                let Some(seat) = self.seats.get(&(sender, client)) else { return };
-                if let Some(group) = self.groups.get(&seat.group).filter(|group| !group.local.is_empty()) {
-                    let event = GroupEvent::Batch { from: Process { node: sender, pid: seat.pid }, parts };
+                let Some(member) = self.members.get(&(sender, client)) else { return };
+                if let Some(group) = self.groups.get(&member.group).filter(|group| !group.local.is_empty()) {
+                    let event = GroupEvent::Batch { from: Process { node: sender, pid: member.pid }, parts };
                     self.deliveries.push_back(Delivery { to: group.local.clone(), event });
                 }
             }
-            Record::Note(Note::Join(client, seat)) => self.add(vec![((sender, client), seat)], Reason::Join),
+            Record::Note(Note::Join(client, member)) => self.add(vec![((sender, client), member)], Reason::Join),
             Record::Note(Note::Leave(client, reason)) => self.remove(vec![(sender, client)], reason),
             Record::Note(Note::Full(client, full)) => {
                 let id = (sender, client);
-                if let Some(group) = self.seats.get(&id).and_then(|seat| self.groups.get_mut(&seat.group)) {
+                if let Some(group) = self.members.get(&id).and_then(|member| self.groups.get_mut(&member.group)) {
                     let _ = if full { group.full.insert(id) } else { group.full.remove(&id) };
                 }
             }
-            Record::Tail(_) | Record::Rest(_) | Record::Note(Note::Seats(_) | Note::Ready) => {}
+            Record::Tail(_) | Record::Rest(_) | Record::Note(Note::Members(_) | Note::Ready) => {}
         }
     }
 
@@ -135,46 +103,47 @@ impl Groups {
         &mut self,
         ring: &Arc<Ring>,
         stays: impl Fn(NodeId) -> bool,
-        arrivals: Vec<(NodeId, Vec<(ClientId, Seat)>)>,
+        arrivals: Vec<(NodeId, Vec<(ClientId, GroupMember)>)>,
     ) {
-        self.remove(self.seats.keys().copied().filter(|(node, _)| !stays(*node)).collect(), Reason::NodeDown);
+        self.remove(self.members.keys().copied().filter(|(node, _)| !stays(*node)).collect(), Reason::NodeDown);
         let arrivals = arrivals.into_iter();
-        let arrivals = arrivals.flat_map(|(node, seats)| seats.into_iter().map(move |(id, seat)| ((node, id), seat)));
+        let arrivals =
+            arrivals.flat_map(|(node, members)| members.into_iter().map(move |(id, member)| ((node, id), member)));
         self.add(arrivals.collect(), Reason::NodeUp);
         self.ring = ring.clone();
-        let to: Arc<[ClientId]> = clients_on(self.me, &self.seats).collect();
+        let to: Arc<[ClientId]> = clients_on(self.me, &self.members).collect();
         if !to.is_empty() {
             self.deliveries.push_back(Delivery { to, event: GroupEvent::Ring(ring.clone()) });
         }
     }
 
-    fn add(&mut self, seats: Vec<(SeatId, Seat)>, reason: Reason) {
+    fn add(&mut self, members: Vec<(MemberId, GroupMember)>, reason: Reason) {
         let mut changes: BTreeMap<Bytes, Vec<Process>> = BTreeMap::new();
-        for (id, seat) in seats {
-            if self.seats.contains_key(&id) {
+        for (id, member) in members {
+            if self.members.contains_key(&id) {
                 continue;
             }
-            let process = Process { node: id.0, pid: seat.pid };
-            let group = self.groups.entry(seat.group.clone()).or_default();
+            let process = Process { node: id.0, pid: member.pid };
+            let group = self.groups.entry(member.group.clone()).or_default();
             group.members.insert(id, process);
-            group.full.extend(seat.full.then_some(id));
+            group.full.extend(member.full.then_some(id));
             if id.0 == self.me {
                 group.local = clients_on(self.me, &group.members).collect();
             }
-            changes.entry(seat.group.clone()).or_default().push(process);
-            self.seats.insert(id, seat);
+            changes.entry(member.group.clone()).or_default().push(process);
+            self.members.insert(id, member);
         }
         self.announce(changes, reason);
     }
 
-    fn remove(&mut self, ids: Vec<SeatId>, reason: Reason) {
+    fn remove(&mut self, ids: Vec<MemberId>, reason: Reason) {
         let mut changes: BTreeMap<Bytes, Vec<Process>> = BTreeMap::new();
         for id in ids {
-            if let Some(seat) = self.seats.remove(&id)
-                && let Some(group) = self.groups.get_mut(&seat.group)
+            if let Some(member) = self.members.remove(&id)
+                && let Some(group) = self.groups.get_mut(&member.group)
             {
                 group.full.remove(&id);
-                changes.entry(seat.group).or_default().extend(group.members.remove(&id));
+                changes.entry(member.group).or_default().extend(group.members.remove(&id));
             }
         }
         self.announce(changes, reason);
@@ -197,6 +166,6 @@ impl Groups {
     }
 }
 
-fn clients_on<T>(node: NodeId, seats: &BTreeMap<SeatId, T>) -> impl Iterator<Item = ClientId> {
-    seats.range((node, ClientId(0))..=(node, ClientId(u64::MAX))).map(|((_, client), _)| *client)
+fn clients_on<T>(node: NodeId, members: &BTreeMap<MemberId, T>) -> impl Iterator<Item = ClientId> {
+    members.range((node, ClientId(0))..=(node, ClientId(u64::MAX))).map(|((_, client), _)| *client)
 }

@@ -5,18 +5,19 @@ use std::time::Duration;
 
 use bytes::{Bytes, BytesMut};
 
-use super::rope::Rope;
+use super::LOG_LIMIT;
+use super::buffer::StreamBuffer;
 use super::wire::{Ack, Data, MAX_ACK_RANGES};
-use super::{ACK_DELAY, LOG_LIMIT};
 use crate::BootTime;
+use crate::timing::ACK_DELAY;
 
 /// Below the size at which allocators map fresh pages for every block.
 const LARGEST_BLOCK: usize = 120 << 10;
 
 #[derive(Default)]
 pub struct Inbound {
-    rope: Rope,
-    /// Follows `rope`. Packets gather here, so that a whole train becomes one slice.
+    buffer: StreamBuffer,
+    /// Follows `buffer`. Packets gather here, so that a whole batch becomes one slice.
     block: BytesMut,
     block_size: usize,
     /// What came after a gap. No two overlap.
@@ -27,19 +28,19 @@ pub struct Inbound {
 
 impl Inbound {
     /// What has arrived in order, and is not yet taken.
-    pub fn arrived(&mut self) -> &mut Rope {
+    pub fn arrived(&mut self) -> &mut StreamBuffer {
         if !self.block.is_empty() {
-            self.rope.push(self.block.split().freeze());
+            self.buffer.push(self.block.split().freeze());
         }
-        &mut self.rope
+        &mut self.buffer
     }
 
     fn whole(&self) -> u64 {
-        self.rope.end() + self.block.len() as u64
+        self.buffer.end() + self.block.len() as u64
     }
 
     pub fn handle(&mut self, now: BootTime, head: Data, bytes: &[u8]) {
-        if head.offset > self.rope.start() + 2 * LOG_LIMIT {
+        if head.offset > self.buffer.start() + 2 * LOG_LIMIT {
             return;
         }
         if head.stamp >= self.latest.0 {

@@ -5,8 +5,8 @@ use std::collections::BTreeMap;
 
 use bytes::{Buf, BufMut};
 
+use super::buffer::StreamBuffer;
 use super::record::{Excerpt, HELLO_LEN, Hello, Record};
-use super::rope::Rope;
 use crate::NodeId;
 
 /// The sender's id, or zero for the plan, and the length.
@@ -21,10 +21,10 @@ pub enum Entry {
 #[derive(Default)]
 pub struct Log {
     /// Kept until every member has it, as it may be needed to level them.
-    pub rope: Rope,
+    pub buffer: StreamBuffer,
     read: u64,
     /// Each sender's bytes that do not yet make a whole record.
-    streams: BTreeMap<NodeId, Rope>,
+    streams: BTreeMap<NodeId, StreamBuffer>,
     /// The sender whose stream grew last.
     growing: Option<NodeId>,
 }
@@ -37,27 +37,27 @@ impl Log {
             hello.write(&mut body);
         }
         self.write_head(0, body.len() as u64);
-        self.rope.push(body.into());
+        self.buffer.push(body.into());
     }
 
     /// Moves the first `len` bytes of `stream` here.
-    pub fn write_run(&mut self, sender: NodeId, stream: &mut Rope, len: u64) {
+    pub fn write_run(&mut self, sender: NodeId, stream: &mut StreamBuffer, len: u64) {
         self.write_head(sender.get(), len);
-        self.rope.pull(stream, len);
+        self.buffer.pull(stream, len);
     }
 
     fn write_head(&mut self, sender: u32, len: u64) {
-        self.rope.push([sender, len as u32].map(u32::to_le_bytes).concat().into());
+        self.buffer.push([sender, len as u32].map(u32::to_le_bytes).concat().into());
     }
 
     /// How far this sender's stream has been read from the log.
     pub fn read_of(&self, sender: NodeId) -> u64 {
         let before_any = if self.read == 0 { 0 } else { HELLO_LEN as u64 };
-        self.streams.get(&sender).map_or(before_any, Rope::end)
+        self.streams.get(&sender).map_or(before_any, StreamBuffer::end)
     }
 
     pub fn forget_before(&mut self, stable: u64) {
-        self.rope.trim(stable.min(self.read));
+        self.buffer.trim(stable.min(self.read));
     }
 
     /// Continues a sender's stream outside the log, after the ring has ended.
@@ -66,8 +66,8 @@ impl Log {
         self.growing = Some(sender);
     }
 
-    fn stream(streams: &mut BTreeMap<NodeId, Rope>, sender: NodeId) -> &mut Rope {
-        streams.entry(sender).or_insert_with(|| Rope::starting_at(HELLO_LEN as u64))
+    fn stream(streams: &mut BTreeMap<NodeId, StreamBuffer>, sender: NodeId) -> &mut StreamBuffer {
+        streams.entry(sender).or_insert_with(|| StreamBuffer::starting_at(HELLO_LEN as u64))
     }
 
     pub fn next_entry(&mut self) -> Option<Entry> {
@@ -78,16 +78,16 @@ impl Log {
                 self.growing = Some(sender);
                 return Some(Entry::Record(sender, record));
             }
-            let head = self.rope.array::<RUN_HEAD>(self.read)?;
+            let head = self.buffer.array::<RUN_HEAD>(self.read)?;
             let mut head = &head[..];
             let (sender, start) = (NodeId::new(head.get_u32_le()), self.read + RUN_HEAD as u64);
-            self.read = Some(start + u64::from(head.get_u32_le())).filter(|end| *end <= self.rope.end())?;
+            self.read = Some(start + u64::from(head.get_u32_le())).filter(|end| *end <= self.buffer.end())?;
             let Some(sender) = sender else {
                 let mut body = Vec::new();
-                self.rope.copy(start..self.read, &mut body);
+                self.buffer.copy(start..self.read, &mut body);
                 return Some(Entry::Plan(body.chunks(4 + HELLO_LEN).filter_map(read_hello).collect()));
             };
-            Self::stream(&mut self.streams, sender).extend(self.rope.slices(start..self.read));
+            Self::stream(&mut self.streams, sender).extend(self.buffer.slices(start..self.read));
             self.growing = Some(sender);
         }
     }

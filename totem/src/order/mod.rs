@@ -4,7 +4,7 @@
 //! are addressed by byte, so packing, chunking, repair and a change of packet size are all one mechanism, and a batch
 //! of messages travels as shared slices that nothing here looks into.
 
-mod epoch;
+mod buffer;
 mod groups;
 mod inbound;
 mod log;
@@ -12,10 +12,10 @@ mod outbound;
 mod pace;
 mod record;
 mod recovery;
-mod rope;
 mod sequencer;
 mod size;
-mod star;
+mod streams;
+mod traffic;
 mod wire;
 
 use std::collections::BTreeMap;
@@ -24,20 +24,20 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
-use epoch::Epoch;
-pub use groups::{ClientId, Delivery, GroupEvent, Process, Reason};
-use groups::{Groups, Seat};
+use groups::Groups;
+pub use groups::{Delivery, GroupEvent, Process};
 use log::Entry;
-use record::{Hello, Note, Record};
-use recovery::{Past, Recovery};
-pub use wire::Train;
+pub use record::{ClientId, Reason};
+use record::{GroupMember, Hello, Note, Record};
+use recovery::{PastRing, Recovery};
+use traffic::RingTraffic;
+pub use wire::DatagramBatch;
 
+use crate::timing::Timing;
 use crate::{BootTime, NodeId, Ring};
 
 /// The most of the log that may be missing on any member.
 const LOG_LIMIT: u64 = 8 << 20;
-/// How long an acknowledgement that nobody waits for is put off.
-const ACK_DELAY: Duration = Duration::from_millis(2);
 /// How many joins and the like may wait out a ring change before new clients must.
 const MAX_WAITING: usize = 4096;
 
@@ -74,15 +74,15 @@ enum Work {
 /// take the deliveries.
 pub struct Order {
     me: NodeId,
-    epoch: Epoch,
+    traffic: RingTraffic,
     phase: Phase,
     /// The last ring entered, while a later one is being recovered, if this node had any part in a group there.
-    past: Option<Past>,
+    past: Option<PastRing>,
     /// A ring after `past` that others may have entered.
-    ready: Option<(Past, Box<Recovery>)>,
+    ready: Option<(PastRing, Box<Recovery>)>,
     groups: Groups,
     /// This node's clients, as they will be once all of its stream is delivered.
-    seats: BTreeMap<ClientId, Seat>,
+    clients: BTreeMap<ClientId, GroupMember>,
     /// Whether it has had any client in the last ring entered.
     involved: bool,
     /// Actions that wait for a ring to be entered.
@@ -94,16 +94,16 @@ pub struct Order {
 
 impl Order {
     pub fn new(now: BootTime, me: NodeId, ring: Arc<Ring>, timeout: Duration) -> Self {
-        let mut epoch = Epoch::new(now, me, ring.clone(), timeout, Vec::new());
-        epoch.greet(Hello::default());
+        let mut traffic = RingTraffic::new(now, me, ring.clone(), Timing { timeout }, Vec::new());
+        traffic.greet(Hello::default());
         Self {
             me,
-            epoch,
+            traffic,
             phase: Phase::AwaitingPlan,
             past: None,
             ready: None,
             groups: Groups::new(me, ring),
-            seats: BTreeMap::new(),
+            clients: BTreeMap::new(),
             involved: false,
             waiting: Vec::new(),
             stuck: Vec::new(),
@@ -118,7 +118,7 @@ impl Order {
 
     /// A witness's clients would see none but each other.
     pub fn is_witness(&self) -> bool {
-        self.epoch.ring.member(self.me).is_some_and(|me| me.witness)
+        self.traffic.ring.member(self.me).is_some_and(|me| me.witness)
     }
 
     /// Whether all that the last ring change brought has been delivered.
@@ -127,38 +127,38 @@ impl Order {
     }
 
     pub fn timeout(&self) -> Duration {
-        self.epoch.star.limits.timeout
+        self.traffic.streams.limits.timing.timeout
     }
 
     pub fn set_timeout(&mut self, timeout: Duration) {
-        self.epoch.star.limits.timeout = timeout;
+        self.traffic.streams.limits.timing = Timing { timeout };
     }
 
     pub fn install(&mut self, now: BootTime, ring: Arc<Ring>) {
         // All that was acknowledged must count as held.
         self.read_log(now);
-        let links = mem::take(&mut self.epoch.star.links);
-        let next = Epoch::new(now, self.me, ring, self.epoch.star.limits.timeout, links);
-        let ended = mem::replace(&mut self.epoch, next).into_past();
+        let peers = mem::take(&mut self.traffic.streams.peers);
+        let next = RingTraffic::new(now, self.me, ring, self.traffic.streams.limits.timing, peers);
+        let ended = mem::replace(&mut self.traffic, next).into_past();
         match mem::replace(&mut self.phase, Phase::AwaitingPlan) {
             Phase::Entered => self.past = self.involved.then_some(ended),
             Phase::Recovering(recovery) if recovery.is_ready() => self.ready = Some((ended, recovery)),
             Phase::Recovering(_) | Phase::AwaitingPlan => {}
         }
         let ready = self.ready.as_ref().map(|(past, _)| past.holding());
-        self.epoch.greet(Hello { entered: self.past.as_ref().map(Past::holding), ready });
+        self.traffic.greet(Hello { entered: self.past.as_ref().map(PastRing::holding), ready });
         self.stuck.clear();
         self.work = Work::Due;
     }
 
     pub fn handle_packet(&mut self, now: BootTime, from: NodeId, packet: &[u8]) {
-        self.epoch.handle_packet(now, from, packet);
+        self.traffic.handle_packet(now, from, packet);
         self.work = Work::Due;
     }
 
     /// What is ready to go. It orders and delivers nothing.
-    pub fn poll_transmit(&mut self, now: BootTime, train: &mut Train) -> bool {
-        let sends = now >= self.deadline() && self.epoch.poll_transmit(now, train);
+    pub fn poll_transmit(&mut self, now: BootTime, batch: &mut DatagramBatch) -> bool {
+        let sends = now >= self.deadline() && self.traffic.poll_transmit(now, batch);
         if sends {
             self.work = Work::Due;
         }
@@ -170,17 +170,17 @@ impl Order {
         if now < self.deadline() {
             return false;
         }
-        if now > mem::replace(&mut self.wake, BootTime::NEVER) + self.epoch.star.limits.timeout / 8 {
+        if now > mem::replace(&mut self.wake, BootTime::NEVER) + self.traffic.streams.limits.timing.stall() {
             // This node was stalled, and the others' answers may be waiting unread.
-            self.epoch.excuse_all(now);
+            self.traffic.excuse_all(now);
         }
         if self.work == Work::Finishing {
-            self.epoch.find_stuck(now, &mut self.stuck);
-            (self.work, self.wake) = (Work::Done, self.epoch.deadline(now));
+            self.traffic.find_stuck(now, &mut self.stuck);
+            (self.work, self.wake) = (Work::Done, self.traffic.deadline(now));
             return false;
         }
         self.read_log(now);
-        let admitted = self.epoch.admit(now);
+        let admitted = self.traffic.admit(now);
         if admitted {
             self.read_log(now);
         }
@@ -200,19 +200,22 @@ impl Order {
 
     /// The largest datagram that is known to reach this node, if messages travel there.
     pub fn packet_size(&self, node: NodeId) -> Option<usize> {
-        self.epoch.star.position(node).map(|position| self.epoch.star.links[position].outbound.way.size.get())
+        self.traffic
+            .streams
+            .position(node)
+            .map(|position| self.traffic.streams.peers[position].outbound.path.size.get())
     }
 
     /// Whether a new client may join now.
     pub fn has_room(&self) -> bool {
-        self.epoch.own.len() < self.epoch.backlog_limit() && self.waiting.len() < MAX_WAITING
+        self.traffic.own.len() < self.traffic.backlog_limit() && self.waiting.len() < MAX_WAITING
     }
 
     /// Whether this client may send a batch, of any size, now.
     pub fn may_send(&self, client: ClientId) -> bool {
         matches!(self.phase, Phase::Entered)
             && self.has_room()
-            && self.seats.get(&client).is_some_and(|seat| !self.groups.is_held(&seat.group))
+            && self.clients.get(&client).is_some_and(|member| !self.groups.is_held(&member.group))
     }
 
     /// Memory stays bounded as long as the caller heeds `has_room` and `may_send`.
@@ -225,19 +228,19 @@ impl Order {
         let record = match action {
             Action::Send(batch) => Record::Batch(client, vec![batch]),
             Action::Join { group, pid } => {
-                let seat = self.seats.entry(client).or_insert(Seat { group, pid, full: false });
-                Record::Note(Note::Join(client, seat.clone()))
+                let member = self.clients.entry(client).or_insert(GroupMember { group, pid, full: false });
+                Record::Note(Note::Join(client, member.clone()))
             }
             Action::Full(full) => {
-                self.seats.entry(client).and_modify(|seat| seat.full = full);
+                self.clients.entry(client).and_modify(|member| member.full = full);
                 Record::Note(Note::Full(client, full))
             }
             Action::Leave(reason) => {
-                self.seats.remove(&client);
+                self.clients.remove(&client);
                 Record::Note(Note::Leave(client, reason))
             }
         };
-        record.write(&mut self.epoch.own);
+        record.write(&mut self.traffic.own);
     }
 
     /// Whether the next delivery is of this node's own messages, for which their sender may be waiting.
@@ -256,12 +259,12 @@ impl Order {
     }
 
     fn read_log(&mut self, now: BootTime) {
-        self.epoch.gather();
-        while let Some(entry) = self.epoch.log.next_entry() {
+        self.traffic.gather();
+        while let Some(entry) = self.traffic.log.next_entry() {
             match (entry, &mut self.phase) {
                 (Entry::Record(sender, record), Phase::Entered) => self.groups.apply(sender, record),
                 (Entry::Record(sender, record), Phase::Recovering(recovery)) => {
-                    recovery.handle(sender, record, &mut self.epoch.own);
+                    recovery.handle(sender, record, &mut self.traffic.own);
                 }
                 (Entry::Plan(hellos), Phase::AwaitingPlan) => self.begin_recovery(&hellos),
                 (Entry::Record(..), Phase::AwaitingPlan) | (Entry::Plan(_), Phase::Recovering(_) | Phase::Entered) => {}
@@ -270,26 +273,26 @@ impl Order {
                 self.enter();
             }
         }
-        self.epoch.tidy(now);
+        self.traffic.tidy(now);
     }
 
     fn begin_recovery(&mut self, hellos: &[(NodeId, Hello)]) {
         let recovery = Recovery::new(self.me, hellos);
-        if let Some((missed, its_recovery)) = self.ready.take_if(|(ready, _)| recovery.origin() == Some(ready.era)) {
+        if let Some((missed, its_recovery)) = self.ready.take_if(|(ready, _)| recovery.origin() == Some(ready.tag)) {
             its_recovery.finish(self.past.take(), &missed.ring, &mut self.groups);
             self.past = Some(missed);
         }
         if let Some(past) = &self.past {
-            recovery.write_share(past, self.seats.clone().into_iter().collect(), &mut self.epoch.own);
+            recovery.write_share(past, self.clients.clone().into_iter().collect(), &mut self.traffic.own);
         }
         self.phase = Phase::Recovering(Box::new(recovery));
     }
 
     fn enter(&mut self) {
         if let Phase::Recovering(recovery) = mem::replace(&mut self.phase, Phase::Entered) {
-            recovery.finish(self.past.take(), &self.epoch.ring, &mut self.groups);
+            recovery.finish(self.past.take(), &self.traffic.ring, &mut self.groups);
         }
-        (self.ready, self.involved) = (None, !self.seats.is_empty());
+        (self.ready, self.involved) = (None, !self.clients.is_empty());
         for (client, action) in mem::take(&mut self.waiting) {
             self.submit(client, action);
         }

@@ -5,25 +5,25 @@
 
 use std::collections::VecDeque;
 use std::ops::Range;
-use std::time::Duration;
 
 use super::pace::{Limits, Pace};
 use super::size::PacketSize;
 use super::wire::{Ack, OVERHEAD};
 use crate::BootTime;
+use crate::timing::Timing;
 
 /// The kernel's limits for one segmented send.
-const MAX_TRAIN_BYTES: usize = 65_000;
-const MAX_TRAIN_PACKETS: usize = 64;
+const MAX_BATCH_BYTES: usize = 65_000;
+const MAX_BATCH_PACKETS: usize = 64;
 
-/// What is known of the way to a peer. It outlives rings.
+/// What is known of the path to a peer. It outlives rings.
 #[derive(Default)]
-pub struct Way {
+pub struct PathState {
     pub pace: Pace,
     pub size: PacketSize,
 }
 
-/// One train on its way.
+/// One batch on its way.
 struct Flight {
     range: Range<u64>,
     stamp: BootTime,
@@ -33,7 +33,7 @@ struct Flight {
 
 #[derive(Default)]
 pub struct Outbound {
-    pub way: Way,
+    pub path: PathState,
     sent: u64,
     acked: u64,
     flights: VecDeque<Flight>,
@@ -50,8 +50,8 @@ pub struct Outbound {
 }
 
 impl Outbound {
-    pub fn new(way: Way) -> Self {
-        Self { way, ..Self::default() }
+    pub fn new(path: PathState) -> Self {
+        Self { path, ..Self::default() }
     }
 
     pub fn sent(&self) -> u64 {
@@ -63,8 +63,8 @@ impl Outbound {
     }
 
     /// Whether the receiver does not answer, or answers but gets nothing.
-    pub fn is_failing(&self, now: BootTime, timeout: Duration) -> bool {
-        self.unanswered_polls >= 2 || self.acked < self.sent && now > self.progress_at + timeout / 4
+    pub fn is_failing(&self, now: BootTime, timing: Timing) -> bool {
+        self.unanswered_polls >= 2 || self.acked < self.sent && now > self.progress_at + timing.two_rounds()
     }
 
     /// Since when the receiver has been owing bytes without getting any.
@@ -92,15 +92,15 @@ impl Outbound {
         self.lost.front().cloned()
     }
 
-    /// How many stream bytes the next train may carry, in datagrams of `size`.
+    /// How many stream bytes the next batch may carry, in datagrams of `size`.
     pub fn quota(&self, now: BootTime, size: usize) -> u64 {
-        let most = if self.way.size.takes_trains(now) { MAX_TRAIN_PACKETS.min(MAX_TRAIN_BYTES / size) } else { 1 };
+        let most = if self.path.size.takes_batches(now) { MAX_BATCH_PACKETS.min(MAX_BATCH_BYTES / size) } else { 1 };
         let packets =
-            self.way.pace.burst(now, self.in_flight).map_or(0, |bytes| (bytes as usize / size).clamp(1, most));
+            self.path.pace.burst(now, self.in_flight).map_or(0, |bytes| (bytes as usize / size).clamp(1, most));
         (packets * (size - OVERHEAD)) as u64
     }
 
-    /// Notes a train, and tells whether the receiver should answer it at once.
+    /// Notes a batch, and tells whether the receiver should answer it at once.
     pub fn depart(&mut self, stamp: BootTime, range: Range<u64>, size: usize, limits: Limits) -> bool {
         let (len, again) = (range.end - range.start, range.start < self.sent);
         if self.acked == self.sent {
@@ -114,11 +114,11 @@ impl Outbound {
         }
         self.sent = self.sent.max(range.end);
         self.in_flight += len;
-        self.way.pace.sent(stamp, len, self.in_flight, limits);
-        self.way.size.sent(len);
+        self.path.pace.sent(stamp, len, self.in_flight, limits);
+        self.path.size.sent(len);
         self.flights.push_back(Flight { range, stamp, size: size.min(len as usize + OVERHEAD) });
         self.unasked += len;
-        let urgent = again || self.unasked >= self.way.pace.window() / 5;
+        let urgent = again || self.unasked >= self.path.pace.window() / 5;
         if urgent {
             self.unasked = 0;
         }
@@ -134,18 +134,18 @@ impl Outbound {
         // Answers to old, delayed packets tell nothing new, and must not put off the poll whose answer would.
         if ack.echo > self.echo {
             (self.echo, self.exchanged_at) = (ack.echo, now);
-            self.way.pace.round_trip(now, ack.echo, (now - ack.echo).saturating_sub(ack.held), limits);
+            self.path.pace.round_trip(now, ack.echo, (now - ack.echo).saturating_sub(ack.held), limits);
         }
         while let Some(flight) = self.flights.front() {
             let holes = holes(flight.range.start.max(self.acked)..flight.range.end, &ack.ranges);
-            // Unless a train that left clearly later has arrived, the rest of this one may still be on its way.
-            if !holes.is_empty() && flight.stamp + self.way.pace.reordering() >= ack.echo {
+            // Unless a batch that left clearly later has arrived, the rest of this one may still be on its way.
+            if !holes.is_empty() && flight.stamp + self.path.pace.reordering() >= ack.echo {
                 break;
             }
             let len = flight.range.end - flight.range.start;
             let missing: u64 = holes.iter().map(|hole| hole.end - hole.start).sum();
-            self.way.pace.settled(now, len - missing, missing);
-            self.way.size.settled(now, flight.size, len, len - missing);
+            self.path.pace.settled(now, len - missing, missing);
+            self.path.size.settled(now, flight.size, len, len - missing);
             self.in_flight -= len;
             if missing < len {
                 self.progress_at = now;
@@ -158,26 +158,26 @@ impl Outbound {
         }
     }
 
-    fn poll_at(&self, timeout: Duration) -> Option<BootTime> {
-        let patience = self.way.pace.patience();
+    fn poll_at(&self, timing: Timing) -> Option<BootTime> {
+        let patience = self.path.pace.patience();
         let backed_off = patience.saturating_mul(1 << self.unanswered_polls.min(16));
         Some(
             self.flights.front()?.stamp.max(self.exchanged_at)
-                + backed_off.min(patience.clamp(timeout / 16, timeout / 4)),
+                + backed_off.min(patience.clamp(timing.poll_gap(), timing.two_rounds())),
         )
     }
 
     /// Whether a poll is due, which then counts as sent.
-    pub fn take_poll(&mut self, now: BootTime, timeout: Duration) -> bool {
-        let due = self.poll_at(timeout).is_some_and(|at| at <= now);
+    pub fn take_poll(&mut self, now: BootTime, timing: Timing) -> bool {
+        let due = self.poll_at(timing).is_some_and(|at| at <= now);
         if due {
             (self.exchanged_at, self.unanswered_polls) = (now, self.unanswered_polls.saturating_add(1));
         }
         due
     }
 
-    pub fn deadline(&self, now: BootTime, timeout: Duration) -> BootTime {
-        self.poll_at(timeout).into_iter().chain(self.way.pace.paused_until(now)).min().unwrap_or(BootTime::NEVER)
+    pub fn deadline(&self, now: BootTime, timing: Timing) -> BootTime {
+        self.poll_at(timing).into_iter().chain(self.path.pace.paused_until(now)).min().unwrap_or(BootTime::NEVER)
     }
 }
 
@@ -196,11 +196,14 @@ fn holes(mut range: Range<u64>, arrived: &[Range<u64>]) -> Vec<Range<u64>> {
 
 #[cfg(test)]
 mod tests {
+    use std::time::Duration;
+
     use super::*;
 
     #[test]
     fn stale_acknowledgements_do_not_put_off_the_poll() {
-        let (mut outbound, limits) = (Outbound::default(), Limits { timeout: Duration::from_secs(1), members: 3 });
+        let (mut outbound, limits) =
+            (Outbound::default(), Limits { timing: Timing::new(Duration::from_secs(1)), members: 3 });
         let at = |millis| BootTime(0) + Duration::from_millis(millis);
         let stale = Ack { echo: at(1), held: Duration::ZERO, whole: 100, ranges: Vec::new() };
         outbound.depart(at(1), 0..100, 1000, limits);
@@ -208,7 +211,7 @@ mod tests {
         outbound.depart(at(3), 100..200, 1000, limits);
         assert!((4..100).any(|millis| {
             outbound.handle_ack(at(millis), &stale, limits);
-            outbound.take_poll(at(millis), limits.timeout)
+            outbound.take_poll(at(millis), limits.timing)
         }));
     }
 }

@@ -3,9 +3,8 @@
 use bytes::{Buf, BufMut, Bytes};
 use minicbor::{Decode, Encode};
 
-use super::groups::{ClientId, Reason, Seat};
-use super::rope::Rope;
-use super::wire::Era;
+use super::buffer::StreamBuffer;
+use super::wire::RingTag;
 use crate::codec;
 
 pub const HELLO_LEN: usize = 32;
@@ -17,10 +16,41 @@ const TAIL: u8 = 1;
 const REST: u8 = 2;
 const NOTE: u8 = 3;
 
+/// One stay of one local process in one group. The caller never uses the same one twice.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Encode, Decode)]
+#[cbor(transparent)]
+pub struct ClientId(#[n(0)] pub u64);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Encode, Decode)]
+#[cbor(index_only)]
+pub enum Reason {
+    #[n(0)]
+    Join,
+    #[n(1)]
+    Leave,
+    #[n(2)]
+    ProcessDown,
+    #[n(3)]
+    NodeDown,
+    #[n(4)]
+    NodeUp,
+}
+
+#[derive(Clone, Debug, Encode, Decode)]
+pub struct GroupMember {
+    #[cbor(n(0), with = "codec::bytes")]
+    pub group: Bytes,
+    #[n(1)]
+    pub pid: u32,
+    /// Its reader is behind, so that the group's senders must wait.
+    #[n(2)]
+    pub full: bool,
+}
+
 /// How much of one ring's log a node has.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Holding {
-    pub era: Era,
+    pub tag: RingTag,
     pub end: u64,
 }
 
@@ -36,7 +66,7 @@ pub struct Hello {
 impl Hello {
     pub fn write(self, out: &mut Vec<u8>) {
         for holding in [self.entered, self.ready] {
-            out.put_u64_le(holding.map_or(0, |holding| holding.era.0));
+            out.put_u64_le(holding.map_or(0, |holding| holding.tag.0));
             out.put_u64_le(holding.map_or(0, |holding| holding.end));
         }
     }
@@ -44,7 +74,8 @@ impl Hello {
     pub fn read(bytes: &[u8; HELLO_LEN]) -> Self {
         let mut rest = &bytes[..];
         let mut next = || {
-            Some(Holding { era: Era(rest.get_u64_le()), end: rest.get_u64_le() }).filter(|holding| holding.era.0 != 0)
+            Some(Holding { tag: RingTag(rest.get_u64_le()), end: rest.get_u64_le() })
+                .filter(|holding| holding.tag.0 != 0)
         };
         Self { entered: next(), ready: next() }
     }
@@ -57,24 +88,24 @@ pub struct Excerpt {
 }
 
 impl Excerpt {
-    /// All of `rope` from `offset` on.
-    pub fn of(rope: &Rope, offset: u64) -> Self {
-        let offset = offset.max(rope.start());
-        Self { offset, parts: rope.slices(offset..rope.end()).collect() }
+    /// All of `buffer` from `offset` on.
+    pub fn of(buffer: &StreamBuffer, offset: u64) -> Self {
+        let offset = offset.max(buffer.start());
+        Self { offset, parts: buffer.slices(offset..buffer.end()).collect() }
     }
 }
 
 #[derive(Encode, Decode)]
 pub enum Note {
     #[n(0)]
-    Join(#[n(0)] ClientId, #[n(1)] Seat),
+    Join(#[n(0)] ClientId, #[n(1)] GroupMember),
     #[n(1)]
     Leave(#[n(0)] ClientId, #[n(1)] Reason),
     #[n(2)]
     Full(#[n(0)] ClientId, #[n(1)] bool),
     /// The sender's clients as the old ring ends. It is the last part of its share in a recovery.
     #[n(3)]
-    Seats(#[n(0)] Vec<(ClientId, Seat)>),
+    Members(#[n(0)] Vec<(ClientId, GroupMember)>),
     /// The sender has every share.
     #[n(4)]
     Ready,
@@ -91,7 +122,7 @@ pub enum Record {
 }
 
 impl Record {
-    pub fn write(self, stream: &mut Rope) {
+    pub fn write(self, stream: &mut StreamBuffer) {
         let (kind, word, parts) = match self {
             Self::Batch(client, parts) => (BATCH, client.0, parts),
             Self::Tail(excerpt) => (TAIL, excerpt.offset, excerpt.parts),
@@ -107,7 +138,7 @@ impl Record {
     }
 
     /// Takes the first record off `stream`, once it is whole. One that makes no sense is skipped, on every node alike.
-    pub fn take(stream: &mut Rope) -> Option<Self> {
+    pub fn take(stream: &mut StreamBuffer) -> Option<Self> {
         loop {
             let head = stream.array::<HEAD_LEN>(stream.start())?;
             let mut head = &head[..];

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use bytes::{Buf, BufMut};
 
-use super::rope::Rope;
+use super::buffer::StreamBuffer;
 use crate::seal::{HEADER, TAG};
 use crate::{BootTime, Member, NodeId, RingSeq, fingerprint};
 
@@ -24,9 +24,9 @@ const PROBED: u8 = 4;
 
 /// Names one ring for ever: a ring id can come again after its nodes lose their state. Never zero.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Era(pub u64);
+pub struct RingTag(pub u64);
 
-impl Era {
+impl RingTag {
     pub fn new(seq: RingSeq, sequencer: &Member) -> Self {
         let words = [seq.0, sequencer.id.get().into(), sequencer.incarnation.0];
         Self(fingerprint(words.map(u64::to_le_bytes).as_flattened()) | 1)
@@ -38,7 +38,7 @@ impl Era {
 pub struct Data {
     /// To be acknowledged at once.
     pub urgent: bool,
-    /// When it was sent, on the sender's clock. No two trains have the same.
+    /// When it was sent, on the sender's clock. No two batches have the same.
     pub stamp: BootTime,
     pub offset: u64,
     /// Every receiver has the stream up to here.
@@ -65,9 +65,9 @@ pub enum Packet<'a> {
 }
 
 impl<'a> Packet<'a> {
-    pub fn read(packet: &'a [u8]) -> Option<(Era, Self)> {
+    pub fn read(packet: &'a [u8]) -> Option<(RingTag, Self)> {
         let mut rest = packet;
-        let (kind, era) = (rest.try_get_u8().ok()?, Era(rest.try_get_u64_le().ok()?));
+        let (kind, tag) = (rest.try_get_u8().ok()?, RingTag(rest.try_get_u64_le().ok()?));
         let offset = |rest: &mut &[u8]| rest.try_get_u64_le().ok().filter(|offset| *offset < MAX_OFFSET);
         let short = |rest: &mut &[u8]| rest.try_get_u32_le().ok().map(u64::from);
         let packet = match kind {
@@ -86,31 +86,31 @@ impl<'a> Packet<'a> {
             PROBED => Self::Probed(short(&mut rest)? as usize),
             _ => return None,
         };
-        Some((era, packet))
+        Some((tag, packet))
     }
 }
 
 /// Datagrams for some members, each with room around it for sealing.
 #[derive(Default)]
-pub struct Train {
+pub struct DatagramBatch {
     pub to: Vec<NodeId>,
     pub bytes: Vec<u8>,
     /// The size of every datagram but the last, which may be shorter.
     pub segment: usize,
 }
 
-impl Train {
+impl DatagramBatch {
     /// What the receivers get once each datagram is opened.
     pub fn payloads(&self) -> impl Iterator<Item = &[u8]> {
         self.bytes.chunks(self.segment).map(|datagram| &datagram[HEADER..datagram.len() - TAG])
     }
 
     /// Fills it with `source` from `head.offset` to `end`, in datagrams of `size`.
-    pub(super) fn data(&mut self, era: Era, mut head: Data, source: &Rope, end: u64, size: usize) {
+    pub(super) fn data(&mut self, tag: RingTag, mut head: Data, source: &StreamBuffer, end: u64, size: usize) {
         self.bytes.clear();
         loop {
             let next = end.min(head.offset + (size - OVERHEAD) as u64);
-            self.open(if head.urgent && next == end { URGENT_DATA } else { DATA }, era);
+            self.open(if head.urgent && next == end { URGENT_DATA } else { DATA }, tag);
             self.bytes.put_u64_le(head.stamp.0);
             self.bytes.put_u64_le(head.offset);
             self.bytes.put_u32_le(head.offset.saturating_sub(head.stable) as u32);
@@ -124,8 +124,8 @@ impl Train {
         }
     }
 
-    pub(super) fn ack(&mut self, era: Era, ack: &Ack) {
-        self.single(ACK, era, |bytes| {
+    pub(super) fn ack(&mut self, tag: RingTag, ack: &Ack) {
+        self.single(ACK, tag, |bytes| {
             bytes.put_u64_le(ack.echo.0);
             bytes.put_u32_le(u32::try_from(ack.held.as_micros()).unwrap_or(u32::MAX));
             bytes.put_u64_le(ack.whole);
@@ -135,25 +135,25 @@ impl Train {
         });
     }
 
-    pub(super) fn probe(&mut self, era: Era, size: usize) {
-        self.single(PROBE, era, |bytes| bytes.resize(size - TAG, 0));
+    pub(super) fn probe(&mut self, tag: RingTag, size: usize) {
+        self.single(PROBE, tag, |bytes| bytes.resize(size - TAG, 0));
     }
 
-    pub(super) fn probed(&mut self, era: Era, size: usize) {
-        self.single(PROBED, era, |bytes| bytes.put_u32_le(size as u32));
+    pub(super) fn probed(&mut self, tag: RingTag, size: usize) {
+        self.single(PROBED, tag, |bytes| bytes.put_u32_le(size as u32));
     }
 
-    fn single(&mut self, kind: u8, era: Era, body: impl FnOnce(&mut Vec<u8>)) {
+    fn single(&mut self, kind: u8, tag: RingTag, body: impl FnOnce(&mut Vec<u8>)) {
         self.bytes.clear();
-        self.open(kind, era);
+        self.open(kind, tag);
         body(&mut self.bytes);
         self.bytes.extend_from_slice(&[0; TAG]);
         self.segment = self.bytes.len();
     }
 
-    fn open(&mut self, kind: u8, era: Era) {
+    fn open(&mut self, kind: u8, tag: RingTag) {
         self.bytes.extend_from_slice(&[0; HEADER]);
         self.bytes.push(kind);
-        self.bytes.extend_from_slice(&era.0.to_le_bytes());
+        self.bytes.extend_from_slice(&tag.0.to_le_bytes());
     }
 }

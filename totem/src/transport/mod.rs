@@ -1,14 +1,13 @@
 //! Authenticated, unreliable messages between node ids, over any number of links.
 
+mod batch;
 mod chunks;
 mod path;
 mod session;
-mod train;
 mod window;
 
 use std::collections::{BTreeMap, VecDeque};
 use std::net::SocketAddr;
-use std::time::Duration;
 
 use chunks::{Chunk, Chunks, Pieces, Progress};
 pub use path::Path;
@@ -17,13 +16,13 @@ pub use session::{Opened, Origin, Welcome};
 
 pub use crate::seal::Channel;
 use crate::seal::{HEADER, Header, Realm, SAFE_PACKET, SAFE_PAYLOAD, Sealer, TAG};
+use crate::timing::{REJECTION_REPORT_GAP, Timing};
 use crate::{BootTime, Counters, Incarnation, Key, KeyId, MAX_NODES, NodeId, Rejected, Rejection, Transmit, codec};
 
 const MAX_CONTACTS: usize = 2 * MAX_NODES;
 /// Past this, packets are dropped as the network might drop them.
 const MAX_OUTBOX: usize = 16 * MAX_NODES;
 const MAX_SPARES: usize = 16;
-const REJECTION_REPORT_GAP: Duration = Duration::from_secs(1);
 
 /// Which of a peer's links a message takes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -56,8 +55,8 @@ impl Contact {
         &mut self.paths[link]
     }
 
-    pub fn working_link(&self, now: BootTime, timeout: Duration) -> Option<u8> {
-        self.paths.iter().position(|path| path.works(now, timeout)).map(|link| link as u8)
+    pub fn working_link(&self, now: BootTime, timing: Timing) -> Option<u8> {
+        self.paths.iter().position(|path| path.works(now, timing)).map(|link| link as u8)
     }
 }
 
@@ -73,7 +72,7 @@ pub struct Transport {
     counter: u64,
     pub links: u8,
     pub multicast: Option<SocketAddr>,
-    pub timeout: Duration,
+    pub timing: Timing,
     pub contacts: BTreeMap<NodeId, Contact>,
     pub counters: Counters,
     pub rng: fastrand::Rng,
@@ -89,7 +88,7 @@ pub struct Transport {
 }
 
 impl Transport {
-    pub fn new(me: NodeId, incarnation: Incarnation, cluster: &str, timeout: Duration) -> Self {
+    pub fn new(me: NodeId, incarnation: Incarnation, cluster: &str, timing: Timing) -> Self {
         Self {
             me,
             incarnation,
@@ -100,7 +99,7 @@ impl Transport {
             counter: 0,
             links: 1,
             multicast: None,
-            timeout,
+            timing,
             contacts: BTreeMap::new(),
             counters: Counters::default(),
             rng: fastrand::Rng::with_seed(incarnation.0),
@@ -184,7 +183,7 @@ impl Transport {
     }
 
     pub fn free_idle_chunks(&mut self, now: BootTime) {
-        if self.chunks_used_at.take_if(|at| now > *at + self.timeout * 2).is_some() {
+        if self.chunks_used_at.take_if(|at| now > *at + self.timing.transfer_memory()).is_some() {
             self.chunks.clear();
         }
     }
@@ -199,13 +198,13 @@ impl Transport {
             let mut unlocated = false;
             for node in to {
                 let contact = self.contacts.get(node);
-                let working = || contact.and_then(|contact| contact.working_link(now, self.timeout));
+                let working = || contact.and_then(|contact| contact.working_link(now, self.timing));
                 if route == Route::Working && working().is_some_and(|working| working != link) {
                     continue;
                 }
                 let before = transmit.to.len();
                 if let Some(path) = contact.and_then(|contact| contact.paths.get(usize::from(link))) {
-                    transmit.to.extend(path.addresses(now, self.timeout));
+                    transmit.to.extend(path.addresses(now, self.timing));
                 }
                 unlocated |= transmit.to.len() == before;
             }
@@ -269,7 +268,7 @@ impl Transport {
     pub fn poll_transmit(&mut self, transmit: &mut Transmit) -> bool {
         let Some(next) = self.outbox.pop_front() else { return false };
         if transmit.bytes.capacity() > 4 * SAFE_PACKET {
-            // The caller's buffer has grown for trains of messages; leave it with the caller.
+            // The caller's buffer has grown for batches of messages; leave it with the caller.
             (transmit.link, transmit.segment_size) = (next.link, None);
             transmit.to.clone_from(&next.to);
             transmit.bytes.clone_from(&next.bytes);

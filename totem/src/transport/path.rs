@@ -4,6 +4,7 @@ use std::net::SocketAddr;
 use std::time::Duration;
 
 use super::SAFE_PACKET;
+use crate::timing::Timing;
 use crate::{BootTime, LinkReport};
 
 #[derive(Default)]
@@ -24,9 +25,9 @@ pub struct Path {
 
 impl Path {
     /// Once a peer is heard at one of its configured addresses, the others are spared.
-    pub fn addresses(&self, now: BootTime, timeout: Duration) -> impl Iterator<Item = SocketAddr> + '_ {
+    pub fn addresses(&self, now: BootTime, timing: Timing) -> impl Iterator<Item = SocketAddr> + '_ {
         let settled = self.learned.is_some_and(|learned| self.configured.contains(&learned))
-            && self.heard_at.is_some_and(|at| now < at + timeout);
+            && self.heard_at.is_some_and(|at| now < at + timing.timeout);
         let others = self.configured.iter().copied().filter(move |address| !settled && Some(*address) != self.learned);
         self.learned.into_iter().chain(others)
     }
@@ -35,9 +36,9 @@ impl Path {
         self.learned.or(self.configured.first().copied())
     }
 
-    pub fn probed(&mut self, now: BootTime, timeout: Duration) {
+    pub fn probed(&mut self, now: BootTime, timing: Timing) {
         match self.probed_at {
-            Some(at) if now < at + timeout / 12 => return,
+            Some(at) if now < at + timing.probe_patience() => return,
             Some(_) => self.count(true),
             None => {}
         }
@@ -63,8 +64,8 @@ impl Path {
         self.probes = (self.probes + 1).min(u32::BITS);
     }
 
-    pub fn works(&self, now: BootTime, timeout: Duration) -> bool {
-        self.answered_at.is_some_and(|at| now < at + timeout / 4)
+    pub fn works(&self, now: BootTime, timing: Timing) -> bool {
+        self.answered_at.is_some_and(|at| now < at + timing.two_rounds())
     }
 
     pub fn report(&self, link: u8) -> LinkReport {

@@ -1,7 +1,6 @@
 //! Opening packets, and deciding which incarnation speaks for a node id.
 
 use std::net::SocketAddr;
-use std::time::Duration;
 
 use minicbor::{Decode, Encode};
 
@@ -174,13 +173,13 @@ impl Transport {
         self.note_key(header.key);
         let is_handshake = header.channel == Channel::Handshake;
         let proof = if is_handshake { self.answer_handshake(now, from, header, payload)? } else { None };
-        let (timeout, nonce) = (self.timeout, self.rng.u64(..));
+        let (t, nonce) = (self.timing, self.rng.u64(..));
         let contact = self.contacts.entry(header.from).or_default();
         let retired = contact.retired.contains(&header.incarnation);
         let challenge = contact.challenge.as_mut().filter(|challenge| challenge.incarnation == header.incarnation);
-        let Some(challenge) = challenge.filter(|challenge| now < challenge.sent_at + timeout * 2) else {
+        let Some(challenge) = challenge.filter(|challenge| now < challenge.sent_at + t.transfer_memory()) else {
             // A recording of an old run must not displace the challenge to a new one.
-            if !retired || contact.challenge.as_ref().is_none_or(|other| now >= other.sent_at + timeout) {
+            if !retired || contact.challenge.as_ref().is_none_or(|other| now >= other.sent_at + t.timeout) {
                 contact.challenge =
                     Some(Challenge { incarnation: header.incarnation, nonce, began: now, sent_at: now });
                 self.send_handshake(from, header, &Handshake::Challenge(nonce));
@@ -188,7 +187,7 @@ impl Transport {
             return if retired { Err(Rejection::Replayed) } else { Ok(Opened::Nothing) };
         };
         if proof != Some(challenge.nonce) {
-            if proof.is_none() && now >= challenge.sent_at + (timeout / 40).min(Duration::from_millis(20)) {
+            if proof.is_none() && now >= challenge.sent_at + t.challenge_resend() {
                 challenge.sent_at = now;
                 let again = Handshake::Challenge(challenge.nonce);
                 self.send_handshake(from, header, &again);
@@ -197,13 +196,13 @@ impl Transport {
         }
         // The newcomer may be a clone, so the known incarnation keeps the id for as long as it may be alive.
         if let (Some(known), Some(promised)) = (&contact.session, promised) {
-            if known.heard_at.is_some_and(|at| at > challenge.began + timeout / 2) {
-                challenge.began = now - timeout / 4;
+            if known.heard_at.is_some_and(|at| at > challenge.began + t.lately()) {
+                challenge.began = now - t.clone_recheck();
                 challenge.nonce = nonce;
                 self.send_handshake(from, header, &Handshake::Taken);
                 return Err(Rejection::DuplicateId);
             }
-            if promised || known.heard_at.is_some_and(|at| now < at + timeout / 2) {
+            if promised || known.heard_at.is_some_and(|at| now < at + t.lately()) {
                 challenge.nonce = nonce;
                 return Ok(Opened::Nothing);
             }

@@ -179,7 +179,7 @@ impl Sender {
         for link in 0..network.transport.links {
             let works = |position: &usize| {
                 let contact = network.transport.contacts.get(&view.id_at(*position));
-                contact.and_then(|it| it.paths.get(usize::from(link))).is_some_and(|path| path.works(now, t.timeout))
+                contact.and_then(|it| it.paths.get(usize::from(link))).is_some_and(|path| path.works(now, t))
             };
             let heard_on_link = (network.transport.links > 1).then(|| (0..view.size()).filter(works).collect());
             let token = Token { heard_on_link, ..token.clone() };

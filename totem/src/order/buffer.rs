@@ -6,14 +6,14 @@ use std::ops::Range;
 use bytes::Bytes;
 
 #[derive(Default)]
-pub struct Rope {
+pub struct StreamBuffer {
     /// Each with the offset of its first byte. The first may begin before `start`.
     parts: VecDeque<(u64, Bytes)>,
     start: u64,
     end: u64,
 }
 
-impl Rope {
+impl StreamBuffer {
     pub fn starting_at(offset: u64) -> Self {
         Self { parts: VecDeque::new(), start: offset, end: offset }
     }
@@ -89,7 +89,7 @@ impl Rope {
     }
 }
 
-impl Extend<Bytes> for Rope {
+impl Extend<Bytes> for StreamBuffer {
     fn extend<I: IntoIterator<Item = Bytes>>(&mut self, parts: I) {
         parts.into_iter().for_each(|part| self.push(part));
     }

@@ -1,23 +1,23 @@
-//! Sealing and addressing ordered delivery's trains of datagrams.
+//! Sealing and addressing ordered delivery's batches of datagrams.
 
 use super::{Channel, Transport};
-use crate::{BootTime, NodeId, Train, Transmit};
+use crate::{BootTime, DatagramBatch, NodeId, Transmit};
 
 impl Transport {
-    /// Seals `train` once for all its receivers that are on the first one's link, and takes those off its list. False
+    /// Seals `batch` once for all its receivers that are on the first one's link, and takes those off its list. False
     /// if none of them has an address.
-    pub fn seal_train(
+    pub fn seal_batch(
         &mut self,
         now: BootTime,
-        train: &mut Train,
+        batch: &mut DatagramBatch,
         by_multicast: impl Fn(NodeId) -> bool,
         transmit: &mut Transmit,
     ) -> bool {
-        let Some(&first) = train.to.first() else { return false };
-        let (link, addressee) = (self.link_to(now, first), (train.to.len() == 1).then_some(first));
+        let Some(&first) = batch.to.first() else { return false };
+        let (link, addressee) = (self.link_to(now, first), (batch.to.len() == 1).then_some(first));
         let group = self.multicast.filter(|_| link == 0 && addressee.is_none());
         transmit.to.clear();
-        train.to.retain(|&node| {
+        batch.to.retain(|&node| {
             if self.link_to(now, node) != link {
                 return true;
             }
@@ -30,21 +30,21 @@ impl Transport {
             }
             false
         });
-        if train.to.is_empty() {
-            std::mem::swap(&mut transmit.bytes, &mut train.bytes);
+        if batch.to.is_empty() {
+            std::mem::swap(&mut transmit.bytes, &mut batch.bytes);
         } else {
-            transmit.bytes.clone_from(&train.bytes);
+            transmit.bytes.clone_from(&batch.bytes);
         }
-        let datagrams = self.seal(Channel::Order, link, addressee, &mut transmit.bytes, train.segment);
+        let datagrams = self.seal(Channel::Order, link, addressee, &mut transmit.bytes, batch.segment);
         self.counters.packets_sent += datagrams * transmit.to.len() as u64;
         transmit.link = link;
-        transmit.segment_size = (transmit.bytes.len() > train.segment).then_some(train.segment);
+        transmit.segment_size = (transmit.bytes.len() > batch.segment).then_some(batch.segment);
         !transmit.to.is_empty()
     }
 
     /// The first link that answers. While none does, each is tried in turn.
     fn link_to(&self, now: BootTime, node: NodeId) -> u8 {
-        let working = || self.contacts.get(&node)?.working_link(now, self.timeout).filter(|link| *link < self.links);
+        let working = || self.contacts.get(&node)?.working_link(now, self.timing).filter(|link| *link < self.links);
         if self.links == 1 { 0 } else { working().unwrap_or((self.counter % u64::from(self.links)) as u8) }
     }
 }
