@@ -5,7 +5,7 @@ use std::path::Path;
 
 use quorumd_tests::sweep::{Outcome, Sweep};
 use quorumd_tests::timeline::Detail;
-use quorumd_tests::{random, scale, scenario};
+use quorumd_tests::{loss, random, scale, scenario};
 
 fn sweep(what: &str, seeds: u64, play: impl Fn(u64, Detail) -> Outcome + Sync) {
     Sweep { seeds: 0..seeds, jobs: 1, time_limit: None, until: vec![String::new()] }.assert_passes(what, play);
@@ -42,17 +42,11 @@ fn loss_on_every_path_does_not_let_a_candidate_with_fewer_votes_win() {
     sweep("loss on every path", 60, |seed, detail| scenario::play(script, seed, detail));
 }
 
-/// In both, a representative wakes from a stall with an invitation still unsent, which says that it has quorum.
 #[test]
-fn an_invitation_from_before_a_stall_takes_nobody_from_the_ring_that_formed_meanwhile() {
-    sweep("a stale invitation", 2, |nth, detail| random::play([77_111, 141_108][nth as usize], detail));
-}
-
-#[test]
-fn a_lossy_node_does_not_win_a_tie_against_a_sound_one_that_it_is_cut_off_from() {
-    let script = "nodes 5\nstart 1-5\nexpect 1-5 quorate members=1-5\nsleep 3\nmark\nlose 50% 1\ncut 5 1\nsleep 10\n\
-        never-inquorate 2-5";
-    sweep("a lossy rival", 130, |seed, detail| scenario::play(script, seed, detail));
+fn sound_nodes_keep_quorum_beside_a_lossy_one() {
+    for run in &loss::RUNS {
+        sweep(run.name, 30, |seed, detail| run.play(seed, detail));
+    }
 }
 
 #[test]

@@ -206,3 +206,95 @@ impl Promises {
         self.revision += 1;
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::{Incarnation, Member, RingId};
+
+    fn at(millis: u64) -> BootTime {
+        BootTime(0) + Duration::from_millis(millis)
+    }
+
+    fn terms(timeout: u64, grace: u64) -> Terms {
+        Terms::new(Duration::from_millis(timeout), Duration::from_millis(grace))
+    }
+
+    /// This node, and that incarnation of one other.
+    fn ring(seq: u64, incarnation: u64) -> Ring {
+        let member = |id, run| Member { id: NodeId::new(id).unwrap(), incarnation: Incarnation(run), witness: false };
+        let members = vec![member(1, 1), member(2, incarnation)];
+        Ring { id: RingId { seq: RingSeq(seq), representative: members[0].id }, members, leader: None }
+    }
+
+    fn promises() -> Promises {
+        Promises::new(&ring(10, 1), terms(960, 480))
+    }
+
+    #[test]
+    fn a_promise_counts_for_the_shorter_terms_less_drift() {
+        for (given, until, stop_by) in
+            [(terms(960, 480), 940, 1410), (terms(480, 0), 470, 470), (terms(9600, 4800), 940, 1410)]
+        {
+            let mut promises = promises();
+            promises.hold(1, at(0), given);
+            assert_eq!(promises.held(1), Held { until: at(until), stop_by: at(stop_by) }, "{given:?}");
+        }
+    }
+
+    #[test]
+    fn a_giver_is_bound_for_its_longest_promise_until_it_is_released() {
+        let mut promises = promises();
+        promises.give(at(0), 1);
+        promises.set_offer(terms(100, 0));
+        promises.give(at(10), 1);
+        assert_eq!(promises.given_until(1), at(1440));
+        promises.release(1);
+        assert_eq!(promises.given_until(1), BootTime(0));
+    }
+
+    #[test]
+    fn a_member_is_promised_only_in_a_ring_since_which_they_were_never_apart() {
+        for (parted, its_ring, may) in [(false, 10, true), (false, 9, false), (true, 10, false), (true, 12, true)] {
+            let mut promises = promises();
+            if parted {
+                promises.part(at(0), 1);
+                assert!(!promises.may_give(1, RingSeq(its_ring)));
+            }
+            promises.install(&ring(10, 1), &ring(12, 1), true, |_| false);
+            assert_eq!(promises.may_give(1, RingSeq(its_ring)), may, "parted: {parted}, in ring {its_ring}");
+        }
+    }
+
+    #[test]
+    fn promises_move_on_only_with_the_same_incarnation() {
+        for (incarnation, passes, held, given) in
+            [(1, true, true, true), (1, false, false, true), (2, true, false, false)]
+        {
+            let mut promises = promises();
+            promises.give(at(0), 1);
+            promises.hold(1, at(0), terms(960, 0));
+            promises.install(&ring(10, 1), &ring(11, incarnation), passes, |_| false);
+            assert_eq!((promises.held(1).until > at(0), promises.given_until(1) > at(0)), (held, given));
+        }
+    }
+
+    #[test]
+    fn a_voided_promise_stays_void_if_it_was_on_its_way() {
+        for (asked, counts) in [(99, false), (100, false), (101, true)] {
+            let mut promises = promises();
+            promises.hold(1, at(50), terms(960, 0));
+            promises.void_all(at(100));
+            promises.hold(1, at(asked), terms(960, 0));
+            assert_eq!(promises.held(1).until > at(0), counts, "asked at {asked}");
+        }
+    }
+
+    #[test]
+    #[should_panic = "no commit precedes a promise's end"]
+    fn parting_from_a_promised_member_is_a_bug() {
+        let mut promises = promises();
+        promises.give(at(0), 1);
+        promises.part(at(1439), 1);
+    }
+}

@@ -70,6 +70,13 @@ fn assert_keeps_quorum(world: &mut World, id: NodeId, actions: impl IntoIterator
     world.watched = Some(Vec::new());
     actions.into_iter().try_for_each(|action| world.apply(action))?;
     world.run_for(4 * SECOND)?;
-    assert!(world.watched.iter().flatten().all(|(at, page)| page.status.node_id != id || page.until > *at));
+    assert_no_gap(world, id);
     Ok(())
+}
+
+/// In the pages that the world has watched. A node that published none has not shown that it kept its quorum.
+fn assert_no_gap(world: &World, id: NodeId) {
+    let pages: Vec<_> = world.watched.iter().flatten().filter(|(_, page)| page.status.node_id == id).collect();
+    assert!(pages.last().is_some_and(|(_, page)| page.until > world.now()), "node {id} has published no running lease");
+    assert!(pages.iter().all(|(at, page)| page.until > *at), "node {id} had a gap");
 }

@@ -1,5 +1,7 @@
 //! Who stays in the ring, and who leads.
 
+use quorumd_tests::world::EVERY_LINK;
+
 use super::*;
 
 #[test]
@@ -27,7 +29,7 @@ fn a_representative_that_dies_part_way_through_an_install_costs_nobody_quorum() 
         world.apply(Action::Kill(representative))?;
         world.watched = Some(Vec::new());
         world.run_for(3 * SECOND)?;
-        assert!(world.watched.iter().flatten().all(|(at, page)| page.until > *at));
+        (1..=7).map(node).filter(|id| ![stopped, representative].contains(id)).for_each(|id| assert_no_gap(world, id));
         let survivor = (1..).find(|id| node(*id) != representative).unwrap();
         assert_eq!(quorate_ring(world, survivor).1.len(), 5);
         Ok(())
@@ -186,7 +188,8 @@ fn promises_from_before_a_ring_that_failed_give_no_lease_that_ends_at_once() {
         assert!(ask(world, 1, Request::SetExpectedVotes { votes: 2, force: true })?.is_ok());
         world.run_for(SECOND)?;
         assert_eq!(quorate_ring(world, 1).1, [1, 2]);
-        let mut leases = world.watched.iter().flatten().filter(|(at, page)| page.until > *at);
+        let mut leases = world.watched.iter().flatten().filter(|(at, page)| page.until > *at).peekable();
+        assert!(leases.peek().is_some());
         assert!(leases.all(|(at, page)| page.until > at + SECOND / 2));
         Ok(())
     });
@@ -215,7 +218,7 @@ fn slow_paths_do_not_make_a_sound_representative_pass_for_lossy() {
 }
 
 #[test]
-fn a_lossy_representative_gives_way_though_no_member_doubts_it() {
+fn a_lossy_representative_gives_way_in_a_tie() {
     for wire in [Wire::default(), Wire { latency: Duration::from_millis(30), ..Wire::default() }] {
         case(File::new(5), wire, 5, |world, _| {
             let (lossy, [apart, other]) = roles(world);
@@ -256,6 +259,41 @@ fn a_joiner_that_awaits_its_first_lease_says_that_the_ring_is_forming() {
         }
         in_ring.dedup();
         assert_eq!(in_ring, [Some(Obstacle::Forming), None]);
+        Ok(())
+    });
+}
+
+#[test]
+fn a_representative_whose_packets_are_seldom_late_gives_way_to_a_member_that_it_cannot_hear() {
+    let mut file = File::new(3);
+    file.witnesses.insert(node(3));
+    case(file, Wire::default(), 3, |world, _| {
+        let (representative, [member, _]) = roles(world);
+        let late = |late| {
+            let noise = Noise { late, delay: Duration::from_millis(125), ..Noise::default() };
+            Action::Network(NetworkFault::Noise(vec![representative], noise))
+        };
+        // The only sign of its fault may be over well before the cut. Either would keep the witness.
+        world.apply(late(1000))?;
+        world.run_for(SECOND / 5)?;
+        world.apply(late(1))?;
+        world.run_for(SECOND / 2)?;
+        let cut = NetworkFault::CutOneWay(vec![member], vec![representative], EVERY_LINK);
+        assert_keeps_quorum(world, member, [Action::Network(cut)])
+    });
+}
+
+#[test]
+fn every_member_knows_of_a_sick_disk() {
+    running(3, |world, seed| {
+        let sick = node(1 + seed as usize % 3);
+        world.apply(Action::Disk(sick, DiskHealth::Failing))?;
+        assert!(ask(world, 1, set("key", "value"))?.is_ok());
+        world.run_for(2 * SECOND)?;
+        for id in (1..=3).map(node) {
+            let nodes = world.cluster.hosts[id].report(world.now()).unwrap().nodes;
+            assert!(nodes.iter().filter(|it| it.disk_sick).map(|it| it.id).eq([sick]), "on node {id}");
+        }
         Ok(())
     });
 }

@@ -270,3 +270,99 @@ fn read_roster(view: &View, roster: Roster, left: &[(NodeId, Departure)]) -> Opt
         Roster::Changed { .. } | Roster::Same => None,
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::membership::tests::{at, id, invite, ring_id, terms, view};
+
+    /// Node 1, which leads ring 10 of 1 to 3, has promised node 3 until 1 s, and has sequences up to 20 on disk.
+    struct Node(Acceptor, View, Promises);
+
+    impl Node {
+        fn new() -> Self {
+            let view = view(&[1, 2, 3], 2);
+            let mut promises = Promises::new(&view.ring, terms());
+            promises.give(at(0), 2);
+            Self(Acceptor::new(RingSeq(10), RingSeq(20)), view, promises)
+        }
+
+        fn invite(&mut self, invite: Invite) -> Result<bool, Stance> {
+            self.0.accept(at(0), &self.1, &mut self.2, (id(2), invite), true, |member| member.id == id(7))
+        }
+
+        fn commit(&mut self, attempt: u64, seq: u64, leader: u32) -> Option<Stance> {
+            self.0.handle_commit(at(0), &self.1, (id(2), attempt), RingSeq(seq), Some(id(leader)))
+        }
+
+        /// Its holders of leadership take until 2 s to stop.
+        fn reply(&mut self, millis: u64) -> Option<Stance> {
+            self.0.advance(at(millis), &self.1, &mut self.2, at(2000)).map(|(_, stance)| stance)
+        }
+    }
+
+    #[test]
+    fn an_unsound_roster_is_turned_down() {
+        let changed = |base| Invite { roster: Roster::Changed { base, added: Vec::new() }, ..invite(1, 11, &[]) };
+        for (case, invite, answer) in [
+            ("sound", invite(1, 11, &[1, 2]), Ok(true)),
+            ("without this node", invite(1, 11, &[2, 3]), Err(Stance::Refused)),
+            ("without the proposer", invite(1, 11, &[1, 3]), Err(Stance::Refused)),
+            ("a node twice", invite(1, 11, &[1, 2, 2]), Err(Stance::Refused)),
+            ("a retired incarnation", invite(1, 11, &[1, 2, 7]), Err(Stance::Refused)),
+            ("a change of this ring", changed(ring_id(10, 2)), Ok(true)),
+            ("a change of another", changed(ring_id(9, 2)), Err(Stance::NeedsFullRoster)),
+        ] {
+            assert_eq!(Node::new().invite(invite), answer, "{case}");
+        }
+    }
+
+    #[test]
+    fn it_is_ready_once_its_promises_and_its_disk_allow() {
+        for (case, ring, seq, disk_sick, millis, stance) in [
+            ("nobody is left out", &[1, 2, 3][..], 11, false, 0, Stance::Ready),
+            ("a promise runs", &[1, 2], 11, false, 999, Stance::Waiting),
+            ("it has ended", &[1, 2], 11, false, 1000, Stance::Ready),
+            ("the sequence is not on disk", &[1, 2, 3], 21, false, 0, Stance::Waiting),
+            ("and never will be", &[1, 2, 3], 21, true, 0, Stance::Ready),
+        ] {
+            let mut node = Node::new();
+            node.0.set_disk(RingSeq(20), disk_sick);
+            node.invite(invite(1, seq, ring)).unwrap();
+            assert_eq!(node.reply(millis), Some(stance), "{case}");
+        }
+    }
+
+    #[test]
+    fn it_commits_only_when_nothing_binds_it() {
+        for (case, attempt, seq, leader, millis, stance) in [
+            ("a commit that came too early", 1, 11, 1, 999, Stance::Waiting),
+            ("the promise has ended", 1, 11, 1, 1000, Stance::Committed),
+            ("another leader, while its holders run", 1, 11, 2, 1999, Stance::Waiting),
+            ("they have stopped", 1, 11, 2, 2000, Stance::Committed),
+            ("a sequence that it has passed", 1, 9, 1, 1000, Stance::Refused),
+            ("an attempt that it never accepted", 2, 11, 1, 1000, Stance::Refused),
+        ] {
+            let mut node = Node::new();
+            node.invite(invite(1, 11, &[1, 2])).unwrap();
+            assert_eq!(node.commit(attempt, seq, leader).or_else(|| node.reply(millis)), Some(stance), "{case}");
+            assert_eq!(node.0.awaits_install(ring_id(11, 2)), stance == Stance::Committed, "{case}");
+            assert_eq!(node.0.has_resigned(), leader == 2, "{case}");
+        }
+    }
+
+    #[test]
+    fn an_invitation_can_be_undone_and_a_commitment_cannot() {
+        for committed in [false, true] {
+            let mut node = Node::new();
+            node.invite(invite(1, 11, &[1, 2])).unwrap();
+            assert!(!node.2.may_give(2, RingSeq(10)));
+            if committed {
+                node.commit(1, 11, 1);
+                node.reply(1000);
+            }
+            assert_eq!(node.reply(5000), None, "it has lapsed");
+            assert_eq!((node.2.may_give(2, RingSeq(10)), node.0.needs_new_ring(&node.1)), (!committed, committed));
+        }
+    }
+}

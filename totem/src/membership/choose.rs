@@ -303,3 +303,119 @@ impl<P: Policy> Snapshot<'_, P> {
         Some(Proposal { members: staying, left, passes: side.score.passes })
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::Incarnation;
+    use crate::membership::tests::{TIMING, ThreePass, at, id, ring_id, status, view};
+
+    const NOW: u64 = 5000;
+
+    /// Node 1 chooses in a ring of 1 to 4. There is a letter for each node from 2 on:
+    ///
+    /// `+` answers; `q` has been quiet for 0.8 T; `s` is silent; `p` answers one probe in five; `x` is shunned;
+    /// `b` backs a better candidate; `Q` is in another quorate ring.
+    fn choose(representative: u32, nodes: &str, is_lossy: bool) -> Choice {
+        let (view, mut peers) = (view(&[1, 2, 3, 4], representative), Peers::new());
+        for (number, letter) in (2..).zip(nodes.chars()) {
+            let peer = peers.meet(id(number), Incarnation(1));
+            let quiet_for = if letter == 'q' {
+                800
+            } else if letter == 's' {
+                1500
+            } else {
+                0
+            };
+            for time in (0..=NOW - quiet_for).step_by(100) {
+                peer.health.probed(at(time), TIMING);
+                if letter != 'p' || time % 500 == 0 {
+                    peer.health.answered(at(time), Duration::ZERO, TIMING);
+                }
+            }
+            peer.health.shun_until(if letter == 'x' { BootTime::NEVER } else { BootTime(0) });
+            let mut status = status(if number <= 4 { view.ring.id } else { ring_id(7, number) }, letter == 'Q');
+            if letter == 'b' {
+                status.score = Score { passes: true, votes: 9, ..Score::lowest(id(9)) };
+            }
+            peer.status = Some(status);
+        }
+        let own = &Own {
+            now: at(NOW),
+            status: status(view.ring.id, !nodes.contains('Q')),
+            grace: Duration::ZERO,
+            is_candidate: true,
+            is_new_backup: false,
+            is_lossy,
+            backed: None,
+            heard: None,
+            stopped: Bitmap::default(),
+        };
+        let (now, view, peers) = (own.now, &view, &peers);
+        Snapshot { now, own, view, peers, better_since: None, is_proposing: false, awaits_joiners: false }
+            .choose(&mut ThreePass)
+    }
+
+    fn proposed(choice: &Choice) -> Vec<u32> {
+        let Decision::Propose(proposal) = &choice.decision else { return Vec::new() };
+        proposal.members.iter().map(|member| member.id.get()).collect()
+    }
+
+    #[test]
+    fn a_representative_proposes_only_what_its_reach_calls_for() {
+        for (case, nodes, votes, ring) in [
+            ("all is well", "+++", 4, vec![]),
+            ("a member is quiet", "++q", 3, vec![]),
+            ("a member is silent", "++s", 3, vec![1, 2, 3]),
+            ("a joiner", "++++", 5, vec![1, 2, 3, 4, 5]),
+            ("a joiner waits for the members' own change", "++s+", 4, vec![1, 2, 3]),
+            ("unless quorum needs it", "+ss+", 3, vec![1, 2, 5]),
+            ("a joiner on a poor path", "+++p", 4, vec![]),
+            ("a joiner that has quorum elsewhere", "+++Q", 4, vec![]),
+            ("a shunned member", "++x", 3, vec![1, 2, 3]),
+            ("a shunned member that quorum needs", "+xs", 3, vec![1, 2, 3]),
+            ("a member backs a better candidate", "+bs", 2, vec![]),
+        ] {
+            let choice = choose(1, nodes, false);
+            assert_eq!((choice.score.votes, proposed(&choice)), (votes, ring), "{case}");
+        }
+    }
+
+    #[test]
+    fn a_member_on_a_poor_path_counts_and_causes_no_ring() {
+        let choice = choose(1, "++p", false);
+        assert_eq!((choice.score.votes, proposed(&choice)), (4, vec![]));
+    }
+
+    #[test]
+    fn a_member_on_a_poor_path_is_left_out_of_the_next_ring() {
+        for (case, nodes, is_lossy, ring) in [
+            ("the rest pass", "++p+", false, vec![1, 2, 3, 5]),
+            ("quorum needs it", "+ps", false, vec![1, 2, 3]),
+            ("this node is the lossy one", "++p+", true, vec![1, 2, 3, 4, 5]),
+        ] {
+            assert_eq!(proposed(&choose(1, nodes, is_lossy)), ring, "{case}");
+        }
+    }
+
+    #[test]
+    fn loss_counts_against_a_candidate_only_beside_a_failing_path() {
+        for (nodes, is_lossy, healthy) in
+            [("+++", true, true), ("++q", false, true), ("++q", true, false), ("++p", true, false)]
+        {
+            assert_eq!(choose(1, nodes, is_lossy).score.healthy, healthy, "{nodes}, lossy: {is_lossy}");
+        }
+        assert!(choose(1, "++p", true).score > choose(1, "++q", false).score, "votes come first");
+    }
+
+    #[test]
+    fn a_choice_is_made_again_when_a_timeout_ends() {
+        assert_eq!(choose(1, "++q", false).again_at, at(NOW + 200));
+        for (representative, again_at, ring) in
+            [('+', at(NOW + 1000), vec![]), ('q', at(NOW + 200), vec![]), ('s', BootTime::NEVER, vec![1, 3, 4])]
+        {
+            let choice = choose(2, &format!("{representative}++"), false);
+            assert_eq!((choice.again_at, proposed(&choice)), (again_at, ring), "{representative}");
+        }
+    }
+}

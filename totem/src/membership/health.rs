@@ -178,3 +178,94 @@ impl Health {
         Some(self.quality_since + t.back_off(recent)?).filter(|until| now < *until)
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::membership::tests::{T, TIMING, at};
+
+    /// After a probe in each round: `+` is answered and `-` is not. Also returns when the last round ends.
+    fn probed(rounds: &str) -> (Health, BootTime) {
+        let mut health = Health::default();
+        for (round, outcome) in (0..).zip(rounds.chars()) {
+            health.probed(at(100 * round), TIMING);
+            if outcome == '+' {
+                health.answered(at(100 * round + 1), Duration::from_millis(1), TIMING);
+            }
+        }
+        let end = at(100 * rounds.len() as u64);
+        health.probed(end, TIMING);
+        (health, end)
+    }
+
+    #[test]
+    fn a_path_is_reached_by_its_last_eight_probes() {
+        for (rounds, reached) in [
+            ("+++", false),
+            ("++++", true),
+            ("+++-+++", true),
+            ("++-++-+", false),
+            ("++++-----", true),
+            ("++++---+--+-", false),
+            ("++++------+++", false),
+        ] {
+            let (health, now) = probed(rounds);
+            assert_eq!(health.is_reached(now, TIMING), reached, "{rounds}");
+        }
+    }
+
+    #[test]
+    fn this_node_is_the_lossy_one_if_most_paths_that_answer_lose_packets() {
+        let (clean, lossy, cut) = ("++++++++++", "++++-+++++", "++--------");
+        for (paths, is_lossy) in [
+            (vec![], false),
+            (vec![lossy], true),
+            (vec![lossy, clean], false),
+            (vec![lossy, lossy, clean], true),
+            (vec![cut, cut, clean], false),
+            (vec![cut, cut, lossy], true),
+        ] {
+            let health: Vec<Health> = paths.iter().map(|rounds| probed(rounds).0).collect();
+            assert_eq!(is_self_lossy(at(1000), TIMING, health.iter()), is_lossy, "{paths:?}");
+        }
+        let (health, now) = probed(&format!("-{}", "+".repeat(20)));
+        assert!(!is_self_lossy(now, TIMING, [&health].into_iter()), "an old loss is forgotten");
+    }
+
+    #[test]
+    fn a_token_is_lost_only_if_its_path_is_known_to_be_quicker() {
+        for (usual, owed_for, lost) in
+            [(None, 35, false), (Some(1), 35, true), (Some(60), 35, false), (Some(60), 70, true)]
+        {
+            let (mut health, now) = probed("++++");
+            usual.into_iter().for_each(|took| health.returned_token(now, Duration::from_millis(took), TIMING));
+            health.owes_token(now + Duration::from_millis(owed_for), now, TIMING);
+            assert_eq!(health.lost_at.is_some(), lost, "usually {usual:?} ms, now {owed_for} ms");
+        }
+    }
+
+    #[test]
+    fn a_token_that_lists_this_node_is_an_answer_from_its_sender() {
+        for is_sender in [true, false] {
+            let (mut health, now) = probed("++++----------");
+            health.listed(now, is_sender, TIMING);
+            assert_eq!(health.answered_within(now, TIMING.reach()), is_sender);
+        }
+    }
+
+    #[test]
+    fn repeated_drops_cost_a_growing_wait() {
+        for (drops, timeouts) in [(2, None), (3, Some(2)), (4, Some(4)), (5, Some(8)), (9, Some(8))] {
+            let mut health = Health::default();
+            (0..drops).for_each(|_| health.left(at(0), TIMING, true));
+            assert_eq!(health.backs_off_until(at(0), TIMING), timeouts.map(|count| at(0) + T * count), "{drops} drops");
+        }
+    }
+
+    #[test]
+    fn a_stall_of_this_node_counts_against_nobody() {
+        let (mut health, now) = probed("++++");
+        health.excuse(now + 5 * T, 5 * T);
+        assert!(health.is_reached(now + 5 * T, TIMING) && health.trusted_at() > now + 4 * T);
+    }
+}

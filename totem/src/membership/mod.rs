@@ -14,6 +14,8 @@ mod network;
 mod peers;
 mod proposer;
 mod sighting;
+#[cfg(test)]
+mod tests;
 mod token;
 mod view;
 mod wire;
