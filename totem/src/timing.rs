@@ -130,7 +130,7 @@ shares_of_t! {
     owed_return = 1 / 120;
     /// How much the quickest return rises each round, to follow a path that has become slower.
     round_trip_creep = 1 / 500;
-    /// How long a loss counts in deciding that this node is the lossy one: from before a fault until its ring forms.
+    /// How far back losses count in deciding that this node is the lossy one: twenty rounds, to catch light loss.
     loss_memory = 2 / 1;
     /// How long that member is left out, beyond the grace: time for a ring to form and to do some work.
     shun = 3 / 1;

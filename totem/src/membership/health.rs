@@ -12,10 +12,11 @@ const POOR: u32 = 2;
 const GOOD: u32 = 6;
 
 /// Whether this node is itself the one that loses packets: most of the paths that answer have lost some lately.
-pub fn is_self_lossy<'a>(now: BootTime, t: Timing, paths: impl Iterator<Item = &'a Health>) -> bool {
+pub fn is_self_lossy<'a>(now: BootTime, t: Timing, paths: impl Iterator<Item = &'a Health> + Clone) -> bool {
+    // Counted from when the first member fell silent, so that the answer stands until the next ring has formed.
+    let since = paths.clone().map(|path| path.trusted_at).fold(now, BootTime::min) - t.loss_memory();
     let answering = paths.filter(|path| path.answered_within(now, t.reach()));
-    answering.map(|path| if path.lost_at.is_some_and(|at| now < at + t.loss_memory()) { 1 } else { -1 }).sum::<i32>()
-        > 0
+    answering.clone().filter(|path| path.lost_at > Some(since)).count() * 2 > answering.count()
 }
 
 #[derive(Default)]
@@ -228,8 +229,9 @@ mod tests {
             let health: Vec<Health> = paths.iter().map(|rounds| probed(rounds).0).collect();
             assert_eq!(is_self_lossy(at(1000), TIMING, health.iter()), is_lossy, "{paths:?}");
         }
-        let (health, now) = probed(&format!("-{}", "+".repeat(20)));
-        assert!(!is_self_lossy(now, TIMING, [&health].into_iter()), "an old loss is forgotten");
+        let ((old_loss, now), (silent, _)) = (probed(&format!("-{}", "+".repeat(30))), probed(cut));
+        assert!(!is_self_lossy(now, TIMING, [&old_loss].into_iter()), "an old loss is forgotten");
+        assert!(is_self_lossy(now, TIMING, [&old_loss, &silent].into_iter()), "but not while a member stays silent");
     }
 
     #[test]

@@ -175,3 +175,31 @@ impl<C> Peers<C> {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::membership::tests::{TIMING, Votes, at, id, view};
+
+    #[test]
+    fn a_member_is_shunned_only_if_it_is_to_blame() {
+        for (case, answers_from, lossy, shunned) in [
+            ("it has answered all along", 0, &[][..], true),
+            ("only its own path loses packets", 0, &[2], true),
+            ("most paths do", 0, &[2, 3], false),
+            ("it was out of reach until lately", 800, &[], false),
+        ] {
+            let (view, mut peers) = (view(&[1, 2, 3, 4], 1), Peers::<Votes>::new());
+            for number in 2..=4 {
+                let health = &mut peers.meet(id(number), Incarnation(1)).health;
+                for time in (if number == 2 { answers_from } else { 0 }..=1000).step_by(100) {
+                    health.probed(at(time), TIMING);
+                    if time != 500 || !lossy.contains(&number) {
+                        health.answered(at(time), Duration::ZERO, TIMING);
+                    }
+                }
+            }
+            assert_eq!(peers.shun(at(1000), &view, id(2), Duration::ZERO), shunned, "{case}");
+        }
+    }
+}
