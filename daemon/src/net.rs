@@ -53,10 +53,10 @@ impl Sockets {
     pub fn send(&self, transmit: &Transmit) {
         let whole = transmit.bytes.len().max(1);
         let segment = transmit.segment_size.unwrap_or(whole).clamp(1, whole);
-        let train = segment * (MAX_SEND / segment).clamp(1, MAX_SEGMENTS);
+        let per_send = segment * (MAX_SEND / segment).clamp(1, MAX_SEGMENTS);
         for to in transmit.to.chunk_by(|a, b| a.is_ipv4() == b.is_ipv4()) {
             if let Some(socket) = self.sender(transmit.link, to[0].is_ipv4()) {
-                transmit.bytes.chunks(train).for_each(|bytes| send_to_all(socket, to, bytes, segment));
+                transmit.bytes.chunks(per_send).for_each(|bytes| send_to_all(socket, to, bytes, segment));
             }
         }
     }

@@ -206,8 +206,9 @@ fn a_witness_serves_no_attributes_and_changes_only_itself() {
     cluster.ctl_ok(3, "reload");
     eventually(|| {
         let report = cluster.client(1).report().unwrap();
-        let witness = report.node(3).unwrap().clone();
-        (witness.spec.addresses == [new.clone()] && witness.absence.is_none())
+        let witness = report.node(3).unwrap();
+        let moved = witness.links.iter().any(|link| link.address == Some(cluster.address(33).to_string()));
+        (moved && witness.absence.is_none())
             .then_some(())
             .ok_or(format!("{witness:?}"))
     });

@@ -10,7 +10,7 @@ use nix::sys::socket::{SockaddrLike, SockaddrStorage};
 use socket2::SockAddr;
 
 const BATCH: usize = 16;
-/// Room for the largest train of datagrams that the kernel hands over as one.
+/// Room for the largest batch of datagrams that the kernel hands over as one.
 const SLOT: usize = 1 << 16;
 
 /// One control message, laid out as `CMSG_DATA` and `CMSG_SPACE` expect.
@@ -23,11 +23,11 @@ struct Control<T> {
 /// Buffers for receiving. Pages that no datagram has reached cost no memory.
 pub struct Inbox {
     buffer: Vec<u8>,
-    trains: Vec<Train>,
+    batches: Vec<DatagramBatch>,
 }
 
 /// Datagrams of one sender, back to back in one slot.
-struct Train {
+struct DatagramBatch {
     from: Option<SocketAddr>,
     length: usize,
     segment: usize,
@@ -35,7 +35,7 @@ struct Train {
 
 impl Default for Inbox {
     fn default() -> Self {
-        Self { buffer: vec![0; BATCH * SLOT], trains: Vec::with_capacity(BATCH) }
+        Self { buffer: vec![0; BATCH * SLOT], batches: Vec::with_capacity(BATCH) }
     }
 }
 
@@ -55,7 +55,7 @@ impl Inbox {
         }
         // SAFETY: each header points to buffers of the stated sizes, which outlive the call.
         let count = unsafe { libc::recvmmsg(socket.as_raw_fd(), headers.as_mut_ptr(), BATCH as _, 0, ptr::null_mut()) };
-        self.trains.clear();
+        self.batches.clear();
         for (header, (name, _, control)) in headers.iter().zip(&parts).take(count.max(0) as usize) {
             // SAFETY: the kernel wrote an address of this length there.
             let from =
@@ -63,14 +63,14 @@ impl Inbox {
             let length = header.msg_len as usize;
             let joined = (control.header.cmsg_level, control.header.cmsg_type) == (libc::SOL_UDP, libc::UDP_GRO);
             let segment = if joined { control.value as usize } else { length };
-            self.trains.push(Train { from: from.as_ref().and_then(plain_address), length, segment: segment.max(1) });
+            self.batches.push(DatagramBatch { from: from.as_ref().and_then(plain_address), length, segment: segment.max(1) });
         }
-        self.trains.len() == BATCH
+        self.batches.len() == BATCH
     }
 
     pub fn datagrams(&mut self) -> impl Iterator<Item = (SocketAddr, &mut [u8])> {
-        self.trains.iter().zip(self.buffer.chunks_exact_mut(SLOT)).flat_map(|(train, slot)| {
-            slot[..train.length].chunks_mut(train.segment).filter_map(|datagram| Some((train.from?, datagram)))
+        self.batches.iter().zip(self.buffer.chunks_exact_mut(SLOT)).flat_map(|(batch, slot)| {
+            slot[..batch.length].chunks_mut(batch.segment).filter_map(|datagram| Some((batch.from?, datagram)))
         })
     }
 }

@@ -35,7 +35,7 @@ pub struct SocketBinder {
 struct Mailbox {
     /// The addresses to bind, for each link.
     wanted: ArcSwap<Vec<Vec<SocketAddr>>>,
-    bell: EventFd,
+    waker: EventFd,
 }
 
 struct Own {
@@ -52,8 +52,8 @@ impl SocketBinder {
         deliver: impl Fn(Sockets) -> bool + Send + 'static,
     ) -> anyhow::Result<(Self, Sockets)> {
         let own = Own { addresses: own_addresses(config), port: config.port, resolved: BTreeMap::new() };
-        let bell = EventFd::from_flags(EfdFlags::EFD_NONBLOCK | EfdFlags::EFD_CLOEXEC)?;
-        let mailbox = Arc::new(Mailbox { wanted: ArcSwap::from_pointee(own.wanted()), bell });
+        let waker = EventFd::from_flags(EfdFlags::EFD_NONBLOCK | EfdFlags::EFD_CLOEXEC)?;
+        let mailbox = Arc::new(Mailbox { wanted: ArcSwap::from_pointee(own.wanted()), waker });
         let news = interface_news().context("cannot watch the network interfaces")?;
         let mut bindings = Bindings { group: config.multicast, ..Bindings::default() };
         bindings.refresh(&own.wanted());
@@ -91,7 +91,7 @@ impl SocketBinder {
         let wanted = self.own.wanted();
         if wanted != **self.mailbox.wanted.load() {
             self.mailbox.wanted.store(Arc::new(wanted));
-            let _ = self.mailbox.bell.write(1);
+            let _ = self.mailbox.waker.write(1);
         }
     }
 }
@@ -133,9 +133,9 @@ struct Bindings {
 impl Bindings {
     fn run(mut self, mailbox: &Mailbox, news: &OwnedFd, deliver: impl Fn(Sockets) -> bool) {
         loop {
-            let mut sources = [mailbox.bell.as_fd(), news.as_fd()].map(|fd| PollFd::new(fd, PollFlags::POLLIN));
+            let mut sources = [mailbox.waker.as_fd(), news.as_fd()].map(|fd| PollFd::new(fd, PollFlags::POLLIN));
             let _ = poll(&mut sources, if self.failed.is_empty() { PollTimeout::NONE } else { RETRY_MS.into() });
-            let _ = mailbox.bell.read();
+            let _ = mailbox.waker.read();
             self.rejoin |= any_was_removed(news, &self.joined);
             if self.refresh(&mailbox.wanted.load()) && !deliver(self.sockets.clone()) {
                 return;

@@ -25,8 +25,8 @@ use crate::handle::{lock, wait};
 const MAX_EVENTS: usize = 65_536;
 
 pub struct Mailbox<E> {
-    bell: UnixStream,
-    rope: UnixStream,
+    client_end: UnixStream,
+    own_end: UnixStream,
     queue: Mutex<Queue<E>>,
 }
 
@@ -45,7 +45,7 @@ impl<E> Mailbox<E> {
         if !queue.ended {
             if queue.events.is_empty() {
                 // One byte always fits, and std's write to a socket raises no SIGPIPE.
-                let _ = (&self.rope).write(&[0]);
+                let _ = (&self.own_end).write(&[0]);
             }
             queue.events.push_back(event);
         }
@@ -57,7 +57,7 @@ impl<E> Mailbox<E> {
             return if queue.ended { Err(Code::Library) } else { Ok(None) };
         };
         if queue.events.is_empty() {
-            let _ = (&self.bell).read(&mut [0]);
+            let _ = (&self.client_end).read(&mut [0]);
         }
         Ok(Some(event))
     }
@@ -65,7 +65,7 @@ impl<E> Mailbox<E> {
     /// Both ends hang up. Events that wait can still be taken.
     fn end(&self) {
         lock(&self.queue).ended = true;
-        let _ = self.rope.shutdown(Shutdown::Both);
+        let _ = self.own_end.shutdown(Shutdown::Both);
     }
 }
 
@@ -89,7 +89,7 @@ pub struct Running<'a, E, T> {
 
 impl<'a, E, T> Running<'a, E, T> {
     pub fn fd(&self) -> BorrowedFd<'a> {
-        self.mailbox.bell.as_fd()
+        self.mailbox.client_end.as_fd()
     }
 
     pub fn take(&self) -> Result<Option<E>> {
@@ -114,10 +114,10 @@ impl<E: Send + 'static, T> Feed<E, T> {
         let mut thread = lock(&self.thread);
         let thread = thread.as_mut().ok_or(Code::BadHandle)?;
         if thread.is_none() {
-            let ((bell, rope), (source, kept)) = (corosync::both_ends(daemon.connect()?)?, open()?);
+            let ((client_end, own_end), (source, kept)) = (corosync::both_ends(daemon.connect()?)?, open()?);
             daemon.ping()?;
             let queue = Mutex::new(Queue { events: VecDeque::new(), ended: false });
-            let (mailbox, _) = self.running.get_or_init(|| (Arc::new(Mailbox { bell, rope, queue }), kept));
+            let (mailbox, _) = self.running.get_or_init(|| (Arc::new(Mailbox { client_end, own_end, queue }), kept));
             let shared = mailbox.clone();
             let spawned = quorumd_ipc::spawn_unseen("quorumd-events", move || {
                 guard(|| gather(source, &shared));
@@ -141,7 +141,7 @@ fn gather<E>(mut source: impl Source<E>, mailbox: &Mailbox<E>) -> Result {
             PollTimeout::try_from(at.saturating_duration_since(Instant::now()).as_millis() + 1)
                 .unwrap_or(PollTimeout::MAX)
         });
-        let mut fds = [source.as_fd(), mailbox.rope.as_fd()].map(|fd| PollFd::new(fd, PollFlags::POLLIN));
+        let mut fds = [source.as_fd(), mailbox.own_end.as_fd()].map(|fd| PollFd::new(fd, PollFlags::POLLIN));
         wait(&mut fds, timeout)?;
         if fds[1].any() != Some(false) {
             break;
