@@ -168,7 +168,8 @@ pub fn warnings(report: &Report) -> Vec<String> {
         warnings.push(format!("no known node holds {}", count(report.empty_seats, "expected vote")));
     }
     let file = report.cluster.config_file.display();
-    let lags = report.file_differences.iter().filter(|line| !report.pending_edit.contains(line));
+    // The differences include the edits, in other words.
+    let lags = report.file_differences.iter().filter(|_| report.pending_edit.is_empty());
     warnings.extend(lags.map(|line| format!("{file} differs from the cluster: {line}")));
     warnings.extend(report.pending_edit.iter().map(|line| format!("{file} has an edit that is not in force: {line}")));
     warnings.extend(report.file_error.iter().map(|error| format!("the next start would fail: {error}")));

@@ -208,9 +208,7 @@ fn a_witness_serves_no_attributes_and_changes_only_itself() {
         let report = cluster.client(1).report().unwrap();
         let witness = report.node(3).unwrap();
         let moved = witness.links.iter().any(|link| link.address == Some(cluster.address(33).to_string()));
-        (moved && witness.absence.is_none())
-            .then_some(())
-            .ok_or(format!("{witness:?}"))
+        (moved && witness.absence.is_none()).then_some(()).ok_or(format!("{witness:?}"))
     });
     cluster.stop(3);
     cluster.start(&[3]);

@@ -80,6 +80,24 @@ fn after_a_reset_of_every_host_why_names_the_way_on() {
 }
 
 #[test]
+fn blank_hosts_beside_one_with_the_state_are_told_a_force_that_works_and_never_to_found() {
+    let mut cluster = Cluster::running(5);
+    cluster.ctl_ok(1, "attr set k kept");
+    (1..=5).for_each(|id| cluster.kill(id));
+    (2..=5).for_each(|id| fs::remove_dir_all(cluster.path(id, "state")).unwrap());
+    cluster.start(&[1, 2]);
+    let text = cluster.await_why(2, &["has 2 of 5 votes", "the state of node 2 is lost"]);
+    assert!(!text.contains("quorumctl found"), "{text}");
+    cluster.start(&[3, 4, 5]);
+    for id in [1, 2] {
+        cluster.await_why(id, &["Every node is here", &format!("$ quorumctl expected-votes {id} --force")]);
+    }
+    cluster.ctl_ok(2, "expected-votes 2 --force");
+    cluster.await_quorum(&[1, 2, 3, 4, 5]);
+    assert_eq!(cluster.ctl_ok(3, "attr get k"), "kept\n");
+}
+
+#[test]
 fn a_copied_state_has_no_vote_but_a_renamed_one_has() {
     let mut cluster = Cluster::running(3);
     [1, 2, 3].into_iter().for_each(|id| cluster.kill(id));

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use quorumd_ipc::Report;
+use quorumd_ipc::{NodeReport, Report};
 use serde::Serialize;
 
 use crate::text::nodes;
@@ -129,7 +129,18 @@ fn for_obstacle(cause: &str, report: &Report) -> Option<Step> {
     let unheard = ["stopped", "silent", "never_heard", "no_address", "removed"];
     let mut absences = report.nodes.iter().filter_map(|node| node.absence.as_ref());
     let may_be_off = absences.all(|absence| unheard.contains(&absence.cause.as_str())) && report.ignored.is_empty();
+    // A force counts the members that have their state, and the node that is given it.
+    let counts = |node: &NodeReport| !node.stateless || node.spec.id == report.status.node_id;
+    let sound = report.nodes.iter().filter(|node| node.listed && node.absence.is_none() && counts(node));
+    let sound_votes: u32 = sound.map(|node| node.spec.votes).sum();
     Some(match cause {
+        "no_state" if sound_votes > 0 && report.nodes.iter().all(|node| !node.listed || node.absence.is_none()) => {
+            step(
+                "Every node is here, but too few have their state. Go on with what is left, which may lack the last \
+             changes, ONLY if the lost states run nowhere else:",
+                format!("quorumctl expected-votes {sound_votes} --force"),
+            )
+        }
         "needs_permit" if may_be_off => step(
             "If the cluster has run before, start the hosts that have its state. To found a new one, ONLY if no host \
              anywhere has the state of an old one:",
@@ -152,12 +163,10 @@ fn for_obstacle(cause: &str, report: &Report) -> Option<Step> {
              restored, every host. If they are gone for good, see \"Recover from a lost majority\" in the manual. Then:",
             "quorumctl wait",
         ),
-        "too_few_votes" | "tie_breaker_absent" | "unfinished_change" | "no_state"
-            if may_be_off && report.status.total_votes > 0 =>
-        {
+        "too_few_votes" | "tie_breaker_absent" | "unfinished_change" | "no_state" if may_be_off && sound_votes > 0 => {
             step(
                 "Last resort, ONLY if every absent node is powered off, or else both sides may have quorum:",
-                format!("quorumctl expected-votes {} --force", report.status.total_votes),
+                format!("quorumctl expected-votes {sound_votes} --force"),
             )
         }
         "wait_for_all" if may_be_off => {

@@ -63,7 +63,11 @@ impl Inbox {
             let length = header.msg_len as usize;
             let joined = (control.header.cmsg_level, control.header.cmsg_type) == (libc::SOL_UDP, libc::UDP_GRO);
             let segment = if joined { control.value as usize } else { length };
-            self.batches.push(DatagramBatch { from: from.as_ref().and_then(plain_address), length, segment: segment.max(1) });
+            self.batches.push(DatagramBatch {
+                from: from.as_ref().and_then(plain_address),
+                length,
+                segment: segment.max(1),
+            });
         }
         self.batches.len() == BATCH
     }

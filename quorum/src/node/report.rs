@@ -53,7 +53,7 @@ impl Reporter<'_> {
             feature_level: rules.feature_level,
             cuts: self.totem.cuts().to_vec(),
             ignored: self.totem.ignored(now),
-            founded: rules.founded,
+            founded: self.is_founded(),
             changing: rules.next.is_some(),
             leaving: self.saver.local.leaving.then(|| self.leave_waits_for()),
             file_differences: record.map_or_else(Vec::new, |record| file_differences(file, &record.rules.roll)),
@@ -118,6 +118,11 @@ impl Reporter<'_> {
         }
     }
 
+    /// A blank node gets no rules from a ring that fails, but only founded rules leave a member unbound.
+    fn is_founded(&self) -> bool {
+        self.view.rules().founded || !self.view.verdict().unbound.is_empty()
+    }
+
     fn node_report(&self, id: NodeId, disk_sick: bool) -> NodeReport {
         let voter = self.view.rules().rolls().find_map(|roll| roll.voters.get(&id));
         let spec = voter.map(|voter| &voter.spec).or(self.file.current().nodes.get(&id));
@@ -139,7 +144,7 @@ impl Reporter<'_> {
         match absence {
             None => match &verdict.obstacle {
                 Some(Obstacle::NoState(ids) | Obstacle::Restored(ids)) => ids.contains(&id),
-                _ if !self.view.rules().founded => false,
+                _ if !self.is_founded() => false,
                 Some(_) => verdict.stateless.contains(&id) || verdict.unbound.iter().any(|(other, _)| *other == id),
                 None => self.view.rules().roll.voters.contains_key(&id) && !self.view.is_bound(id),
             },
