@@ -25,7 +25,7 @@ pub struct Context {
     pub timeout: Option<Duration>,
 }
 
-fn parse_time(text: &str) -> Result<Duration, String> {
+pub fn parse_time(text: &str) -> Result<Duration, String> {
     humantime::parse_duration(text.trim()).map_err(|_| "give a time with its unit, such as 500ms, 30s or 5m".into())
 }
 

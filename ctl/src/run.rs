@@ -12,12 +12,15 @@ use std::ffi::OsString;
 use std::os::unix::process::ExitStatusExt;
 use std::path::{Path, PathBuf};
 use std::process::{ExitCode, ExitStatus};
+use std::time::Duration;
 
 use anyhow::{Context as _, bail};
 use nix::sys::prctl;
 use nix::sys::signal::{SigSet, Signal, kill};
 use nix::unistd::{AccessFlags, Pid, access};
+use quorumd_ipc::{Claim, MAX_STOP_TIMEOUT};
 
+use super::context::parse_time;
 use super::{Context, Outcome};
 use tree::Waited;
 
@@ -28,8 +31,9 @@ const PASSED_ON: [Signal; 3] = [Signal::SIGHUP, Signal::SIGUSR1, Signal::SIGUSR2
 
 #[derive(clap::Args)]
 #[command(after_help = "The command gets QUORUMD_TERM, QUORUMD_NODE_ID and QUORUMD_SOCKET. It must stay in the \
-    foreground. When the condition ends, its whole process tree gets SIGTERM if there is stop_grace to use, and \
-    SIGKILL in time regardless; it is started again when the condition returns.\n\n\
+    foreground. In a planned stop its whole process tree gets SIGTERM, and --stop-timeout to finish. When the \
+    condition is lost, it gets SIGTERM if there is stop_grace to use, and SIGKILL in time regardless. It is started \
+    again when the condition returns.\n\n\
     Exit status: the command's own, if it ends by itself; 0 after SIGTERM or SIGINT; 1 on failure.")]
 pub struct Args {
     /// Run it only while this node leads
@@ -38,9 +42,23 @@ pub struct Args {
     /// Exit with status 1 when the condition ends, and do not wait for it to return
     #[arg(long)]
     once: bool,
+    /// How long the command may take to finish in a planned stop: step-down, a stop of the daemon, or SIGTERM
+    #[arg(long, value_name = "TIME", default_value = "90s", value_parser = parse_stop_timeout)]
+    stop_timeout: Duration,
     /// The command and its arguments
     #[arg(required = true, trailing_var_arg = true)]
     command: Vec<OsString>,
+}
+
+impl Args {
+    fn claim(&self) -> Claim {
+        if self.leader { Claim::Leadership } else { Claim::Quorum }
+    }
+}
+
+fn parse_stop_timeout(text: &str) -> Result<Duration, String> {
+    let too_long = || format!("give at most {}", humantime::format_duration(MAX_STOP_TIMEOUT));
+    Some(parse_time(text)?).filter(|timeout| *timeout <= MAX_STOP_TIMEOUT).ok_or_else(too_long)
 }
 
 fn signals() -> SigSet {

@@ -54,14 +54,9 @@ fn summary(report: &Report) -> String {
     ];
     let permit = report.permit.then(|| ("Permit", "this host may found the cluster with a majority".to_owned()));
     let leaving = report.leaving.clone().map(|wait| ("Leaving", wait));
-    table(
-        &rows
-            .into_iter()
-            .chain(permit)
-            .chain(leaving)
-            .map(|(name, value)| vec![format!("{name}:"), value])
-            .collect::<Vec<_>>(),
-    )
+    let waiting = report.planned_stop.clone().map(|wait| ("Waiting", wait));
+    let rows = rows.into_iter().chain(permit).chain(leaving).chain(waiting);
+    table(&rows.map(|(name, value)| vec![format!("{name}:"), value]).collect::<Vec<_>>())
 }
 
 fn options(report: &Report) -> String {

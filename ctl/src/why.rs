@@ -55,7 +55,7 @@ pub fn run(context: &Context) -> Outcome {
         arithmetic: arithmetic::rows(&report),
         absent: report.nodes.iter().filter_map(|node| absent(node, &report)).collect(),
         next: advice::steps(&report, stall.is_some()),
-        warnings: stall.into_iter().chain(warnings(&report)).collect(),
+        warnings: stall.into_iter().chain(report.planned_stop.clone()).chain(warnings(&report)).collect(),
     };
     context.show(&explanation, || render(&explanation, &report))?;
     Ok(exit_code(&report.status))

@@ -23,6 +23,13 @@ pub fn ring_id(id: RingId) -> ipc::RingId {
     ipc::RingId { seq: id.seq.0, representative: id.representative.get() }
 }
 
+fn claim(claim: quorum::Claim) -> ipc::Claim {
+    match claim {
+        quorum::Claim::Quorum => ipc::Claim::Quorum,
+        quorum::Claim::Leadership => ipc::Claim::Leadership,
+    }
+}
+
 /// What the page is to hold.
 pub fn snapshot(status: &Status) -> ipc::Snapshot {
     let lease = status.lease.map(|lease| ipc::Lease {
@@ -30,6 +37,7 @@ pub fn snapshot(status: &Status) -> ipc::Snapshot {
         grace: lease.grace,
         leader: lease.leader.map(NodeId::get),
         term: lease.term,
+        giving_up: lease.giving_up.map(claim),
     });
     ipc::Snapshot { node_id: status.node_id.get(), ring_id: ring_id(status.ring.id), lease }
 }
@@ -48,6 +56,7 @@ pub fn status(status: &Status, now: BootTime) -> ipc::Status {
         leader: lease.and_then(|lease| lease.leader).map(NodeId::get),
         term: lease.map(|lease| lease.term),
         lease_ms: lease.map(|lease| millis(lease.until - now)),
+        giving_up: lease.and_then(|lease| lease.giving_up).map(claim),
         clock_ns: now.0,
     }
 }
@@ -140,6 +149,7 @@ pub fn report(report: Report, now: BootTime, file: &ConfigFile, files: &Files) -
         ignored: report.ignored.iter().map(ignored).collect(),
         changing: report.changing,
         leaving: report.leaving,
+        planned_stop: report.planned_stop,
         file_differences: report.file_differences,
         pending_edit: report.pending_edit,
         file_error: Option::clone(&files.config_error.load()),

@@ -48,7 +48,12 @@ impl Service {
         let runner = |id| {
             let log = File::options().append(true).open(cluster.path(id, "log")).unwrap();
             let mut command = cluster.quorumctl(id);
-            command.args(["run", "--leader", "--", "sh", "-c", STUBBORN]).arg(&notes).stderr(log).spawn().unwrap()
+            command
+                .args(["run", "--leader", "--stop-timeout", "2s", "--", "sh", "-c", STUBBORN])
+                .arg(&notes)
+                .stderr(log)
+                .spawn()
+                .unwrap()
         };
         let mut service = Self { runners: (1..=3).map(runner).collect(), cluster, notes, leader: 0 };
         service.leader = service.await_start(1).0;
@@ -101,10 +106,10 @@ impl Drop for Service {
 
 #[test]
 fn a_step_down_waits_for_the_tree() {
-    for (stop_grace, with_notice) in [("0s", false), ("2s", true)] {
+    for stop_grace in ["0s", "3s"] {
         let service = Service::new(stop_grace);
         service.step_down();
-        service.await_takeover(with_notice);
+        service.await_takeover(true);
         assert_eq!(service.cluster.status(service.leader).unwrap().members, [1, 2, 3]);
     }
 }

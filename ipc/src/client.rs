@@ -89,8 +89,12 @@ macro_rules! methods {
             /// Any request that has one answer.
             pub $($async)? fn call<T: DeserializeOwned>(&mut self, request: &Request) -> Result<T> {
                 let timeout = self.timeout.unwrap_or_else(|| default_timeout(request));
-                let deadline = Instant::now().checked_add(timeout);
                 self.wire.ask(request)?;
+                self.answer(timeout)$(.$await)?
+            }
+
+            $($async)? fn answer<T: DeserializeOwned>(&mut self, timeout: Duration) -> Result<T> {
+                let deadline = Instant::now().checked_add(timeout);
                 while self.wait(deadline)$(.$await)?? {
                     if let Some(answer) = self.wire.try_answer()? {
                         return Ok(answer);
@@ -146,7 +150,14 @@ macro_rules! methods {
 
             /// Makes a clean stop, or a change of leader, wait for this client. A connection has one hold at a time.
             pub $($async)? fn hold(&mut self, of: Claim) -> Result<Hold> {
-                self.call::<Status>(&Request::Hold { of })$(.$await)??;
+                self.hold_with_stop_timeout(of, Duration::ZERO)$(.$await)?
+            }
+
+            /// As `hold`, and a planned stop or hand-over keeps the lease for this long while the client finishes. It
+            /// must begin to when [`Page::may_hold`] goes false. While that is under way, a new hold is refused as busy.
+            pub $($async)? fn hold_with_stop_timeout(&mut self, of: Claim, stop_timeout: Duration) -> Result<Hold> {
+                let stop_timeout_ms = Some(stop_timeout.as_millis().try_into().unwrap_or(u64::MAX)).filter(|ms| *ms > 0);
+                self.call::<Status>(&Request::Hold { of, stop_timeout_ms })$(.$await)??;
                 Ok(Hold { _lock: self.wire.take_descriptor()? })
             }
 
@@ -229,8 +240,15 @@ macro_rules! methods {
             }
 
             /// Returns once another node leads.
+            /// The leader's holders may take long to stop. So unless a timeout was set, this waits for as long as the
+            /// daemon keeps its lease, and leaves it to the daemon to give up.
             pub $($async)? fn step_down(&mut self) -> Result<Done> {
-                self.call(&Request::StepDown)$(.$await)?
+                let page = if self.timeout.is_none() { self.page()$(.$await)?.ok() } else { None };
+                let mut answer = self.call(&Request::StepDown)$(.$await)?;
+                while matches!(answer, Err(Error::Timeout(_))) && page.as_ref().is_some_and(Page::is_quorate) {
+                    answer = self.answer(CLUSTER_TIMEOUT)$(.$await)?;
+                }
+                answer
             }
 
             /// Stops waiting under `wait_for_all`, this once.

@@ -1,8 +1,12 @@
 //! Holders: clients that act on quorum or leadership, and whose stop the other nodes wait for.
 
 use std::os::fd::OwnedFd;
+use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
+
+/// The longest that a holder may ask a planned stop to wait.
+pub const MAX_STOP_TIMEOUT: Duration = Duration::from_secs(3600);
 
 /// What a holder acts on.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -12,6 +16,13 @@ pub enum Claim {
     Quorum,
     /// So does a change of leader.
     Leadership,
+}
+
+impl Claim {
+    /// Whether a holder of this must stop when its node gives up that. Leadership ends with quorum.
+    pub fn ends_with(self, giving_up: Option<Self>) -> bool {
+        giving_up.is_some_and(|given_up| given_up == self || given_up == Self::Quorum)
+    }
 }
 
 /// From [`crate::Client::hold`]. Read the page only after getting it, and stop by the last lease seen plus its grace.

@@ -41,7 +41,7 @@ use std::path::PathBuf;
 pub use client::{AsyncClient, Client};
 pub use error::{Error, Result};
 pub use history::{History, HistoryEntry, HistoryEvent};
-pub use hold::{Claim, Hold};
+pub use hold::{Claim, Hold, MAX_STOP_TIMEOUT};
 pub use message::*;
 pub use page::{Lease, Page, PageWriter, Snapshot};
 pub use report::*;

@@ -33,6 +33,9 @@ pub enum Request {
     /// Makes this connection a holder. Answered with [`Status`], and with a descriptor to keep until the stop.
     Hold {
         of: crate::Claim,
+        /// How long a planned stop waits for this holder, with the lease kept.
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        stop_timeout_ms: Option<u64>,
     },
     /// Confirms the holder's stop. Answered with [`Done`].
     Release,
@@ -227,6 +230,9 @@ pub struct Status {
     pub term: Option<u64>,
     /// How long quorum lasts if nothing more is heard.
     pub lease_ms: Option<u64>,
+    /// Set during a planned stop or hand-over: holders of it are to stop now.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub giving_up: Option<crate::Claim>,
     /// `CLOCK_BOOTTIME` when this was true.
     pub clock_ns: u64,
 }
@@ -243,6 +249,7 @@ impl Status {
 
     pub(crate) fn lose_quorum(&mut self, now_ns: u64) {
         (self.quorate, self.leader, self.term, self.lease_ms, self.clock_ns) = (false, None, None, None, now_ns);
+        self.giving_up = None;
     }
 }
 

@@ -13,12 +13,15 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::fence;
 use std::time::Duration;
 
-use crate::{Error, Result, RingId, clock};
+use crate::{Claim, Error, Result, RingId, clock};
 use life::Life;
 use map::Map;
 
 const THIS_FORMAT: u64 = u64::from_le_bytes(*b"quorumd1");
 type Fields = [u64; map::FIELDS];
+/// Flags above the node's id, in its field.
+const GIVING_UP_QUORUM: u64 = 1 << 32;
+const GIVING_UP_LEADERSHIP: u64 = 1 << 33;
 
 /// How long a reader waits for a write to end. A write takes nanoseconds, unless the daemon loses its CPU in one.
 const PATIENCE_NS: u64 = 20_000_000;
@@ -40,6 +43,8 @@ pub struct Lease {
     pub grace: Duration,
     pub leader: Option<u32>,
     pub term: u64,
+    /// Set during a planned stop or hand-over: holders of it are to stop now.
+    pub giving_up: Option<Claim>,
 }
 
 impl Snapshot {
@@ -47,16 +52,25 @@ impl Snapshot {
         let (until, grace, leader, term) = self.lease.map_or((0, 0, 0, 0), |lease| {
             (lease.until_ns, lease.grace.as_nanos() as u64, lease.leader.unwrap_or(0).into(), lease.term)
         });
-        [until, grace, leader, term, self.node_id.into(), self.ring_id.seq, self.ring_id.representative.into()]
+        let flags = match self.lease.and_then(|lease| lease.giving_up) {
+            None => 0,
+            Some(Claim::Quorum) => GIVING_UP_QUORUM,
+            Some(Claim::Leadership) => GIVING_UP_LEADERSHIP,
+        };
+        let node_id = u64::from(self.node_id) | flags;
+        [until, grace, leader, term, node_id, self.ring_id.seq, self.ring_id.representative.into()]
     }
 
     #[inline]
     fn from_fields([until_ns, grace, leader, term, node_id, seq, representative]: Fields, now_ns: u64) -> Self {
         let leader = (leader != 0).then_some(leader as u32);
+        let flagged = |flag: u64, claim: Claim| (node_id & flag != 0).then_some(claim);
+        let giving_up = flagged(GIVING_UP_QUORUM, Claim::Quorum).or(flagged(GIVING_UP_LEADERSHIP, Claim::Leadership));
+        let grace = Duration::from_nanos(grace);
         Self {
             node_id: node_id as u32,
             ring_id: RingId { seq, representative: representative as u32 },
-            lease: (now_ns < until_ns).then(|| Lease { until_ns, grace: Duration::from_nanos(grace), leader, term }),
+            lease: (now_ns < until_ns).then_some(Lease { until_ns, grace, leader, term, giving_up }),
         }
     }
 }
@@ -92,6 +106,15 @@ impl Page {
     pub fn is_leader(&self) -> bool {
         let snapshot = self.read();
         snapshot.lease.is_some_and(|lease| lease.leader == Some(snapshot.node_id))
+    }
+
+    /// Whether a holder of that claim may start, or go on. In a planned stop this goes false while the claim lasts.
+    #[inline]
+    pub fn may_hold(&self, claim: Claim) -> bool {
+        let Snapshot { node_id, lease, .. } = self.read();
+        lease.is_some_and(|lease| {
+            (claim == Claim::Quorum || lease.leader == Some(node_id)) && !claim.ends_with(lease.giving_up)
+        })
     }
 
     /// The state now: a lease that has ended is `None`, as is that of a page which stays half-written.
@@ -166,7 +189,7 @@ mod tests {
     use super::*;
 
     fn quorate(term: u64, until_ns: u64) -> Snapshot {
-        let lease = Lease { until_ns, grace: Duration::from_secs(term), leader: Some(1), term };
+        let lease = Lease { until_ns, grace: Duration::from_secs(term), leader: Some(1), term, giving_up: None };
         Snapshot { node_id: 1, ring_id: RingId { seq: term, representative: 2 }, lease: Some(lease) }
     }
 
@@ -185,6 +208,20 @@ mod tests {
         assert!(page.is_leader());
         writer.publish(quorate(7, clock::now_ns()));
         assert!(!page.is_quorate() && !page.is_leader() && !page.is_orphaned());
+    }
+
+    #[test]
+    fn a_planned_stop_ends_holding_before_it_ends_the_lease() {
+        let (mut writer, page) = pair();
+        for (giving_up, may_hold) in
+            [(None, [true, true]), (Some(Claim::Leadership), [true, false]), (Some(Claim::Quorum), [false, false])]
+        {
+            let mut snapshot = quorate(7, u64::MAX);
+            snapshot.lease.as_mut().unwrap().giving_up = giving_up;
+            writer.publish(snapshot);
+            assert_eq!((page.read(), page.is_leader()), (snapshot, true));
+            assert_eq!([Claim::Quorum, Claim::Leadership].map(|claim| page.may_hold(claim)), may_hold);
+        }
     }
 
     #[test]

@@ -30,6 +30,9 @@ pub struct Report {
     pub changing: bool,
     /// What this node's wish to leave is waiting for.
     pub leaving: Option<String>,
+    /// What a planned stop or hand-over is waiting for.
+    #[serde(default)]
+    pub planned_stop: Option<String>,
     /// How this host's file differs from what is in force, a line each.
     pub file_differences: Vec<String>,
     /// The edits among those, which wait for a reload or for every member to run with them.

@@ -74,6 +74,18 @@ pub enum RingMessage {
     /// To a stopping member: it has nothing left to hand on.
     #[n(7)]
     MayStop,
+    /// To the leader, by way of the representative.
+    #[n(8)]
+    StepDown {
+        #[n(0)]
+        asker: NodeId,
+    },
+    /// The answer, by the same way, for as long as the leader's holders are still stopping.
+    #[n(9)]
+    HoldersAwaited {
+        #[n(0)]
+        asker: NodeId,
+    },
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Encode, Decode)]

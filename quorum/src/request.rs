@@ -57,7 +57,7 @@ pub enum Request {
     /// Answered once the wish is on disk. `Report::leaving` shows the progress, and `Event::Exit` the end.
     Leave,
     CancelLeave,
-    /// Asked of the leader; answered once another leads.
+    /// Asked of any member; answered once another node leads.
     StepDown,
     Unblock,
     /// Gives a blank node a permit to found the cluster. Answered once the permit is in force.

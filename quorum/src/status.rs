@@ -32,13 +32,30 @@ pub struct Lease {
     /// `None` for the moment in which this node hands leadership on, or if only witnesses are here.
     pub leader: Option<NodeId>,
     pub term: u64,
+    /// Set during a planned stop or hand-over: holders of it are to stop now, and no new one may start.
+    pub giving_up: Option<Claim>,
 }
 
-/// Which kinds of local holders, such as `quorumctl run`, have yet to confirm that they stopped.
+/// What a holder acts on.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Claim {
+    Quorum,
+    Leadership,
+}
+
+impl Lease {
+    /// Whether holders of that claim are asked to stop. Leadership ends with quorum.
+    pub fn is_giving_up(&self, claim: Claim) -> bool {
+        self.giving_up.is_some_and(|given_up| given_up == claim || given_up == Claim::Quorum)
+    }
+}
+
+/// Which kinds of local holders, such as `quorumctl run`, have yet to confirm that they stopped; for each, the
+/// longest that a planned stop is to wait for one of them.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Holders {
-    pub of_quorum: bool,
-    pub of_leadership: bool,
+    pub of_quorum: Option<Duration>,
+    pub of_leadership: Option<Duration>,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -121,6 +138,8 @@ pub struct Report {
     pub changing: bool,
     /// What this node's wish to leave is waiting for.
     pub leaving: Option<String>,
+    /// What a planned stop or hand-over is waiting for.
+    pub planned_stop: Option<String>,
     /// How this host's file differs from the record, a line each.
     pub file_differences: Vec<String>,
     /// The edits among them, which wait for every member to have them or for a reload.

@@ -13,7 +13,7 @@ use nix::sys::signal::{SigSet, Signal};
 use nix::sys::signalfd::{SfdFlags, SignalFd};
 use nix::unistd::Pid;
 use quorumd_ipc::clock::{self, Alarm};
-use quorumd_ipc::{Claim, Client, Error, Lease, Page, SOCKET_VARIABLE, Watch};
+use quorumd_ipc::{Claim, Client, Error, Hold, Lease, Page, RefusalKind, SOCKET_VARIABLE, Watch};
 use totem::BootTime;
 
 use super::deadline::Deadline;
@@ -24,7 +24,7 @@ use crate::wait::{RETRY, may_return};
 
 /// How long the daemon may take over an answer. No signal is heeded meanwhile, but no command runs either.
 const ANSWER_TIME: Duration = Duration::from_secs(2);
-/// While the condition still holds, a command that is to end has at least this long after SIGTERM.
+/// While the condition still holds, a command that is to end in a hurry has at least this long after SIGTERM.
 const LEAST_NOTICE: Duration = Duration::from_secs(2);
 const CANNOT_EXECUTE: u8 = 126;
 
@@ -33,7 +33,10 @@ struct Guard<'a> {
     context: &'a Context,
     signals: SignalFd,
     alarm: Alarm,
+    parent: Pid,
     asked_to_stop: bool,
+    /// By a key at the terminal, or by the death of `run`; SIGTERM to `run` is a planned stop.
+    hurried: bool,
     said: String,
 }
 
@@ -49,6 +52,8 @@ struct Daemon {
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum End {
     Lost,
+    /// The node is about to give the condition up, and keeps it until the tree is dead.
+    Planned,
     Asked,
     Exited(u8),
 }
@@ -61,7 +66,8 @@ pub fn run(args: &Args, context: &Context, parent: Pid) -> u8 {
         prctl::set_name(c"quorumd-guard")?;
         let signals = SignalFd::with_flags(&signals(), SfdFlags::SFD_NONBLOCK | SfdFlags::SFD_CLOEXEC)?;
         let asked_to_stop = Pid::parent() != parent;
-        Guard { args, context, signals, alarm: Alarm::new()?, asked_to_stop, said: String::new() }.run()
+        let (alarm, said) = (Alarm::new()?, String::new());
+        Guard { args, context, signals, alarm, parent, asked_to_stop, hurried: false, said }.run()
     };
     guard().unwrap_or_else(|error| {
         context.fail(&error);
@@ -93,18 +99,19 @@ impl Guard<'_> {
         let watch = self.connect()?.watch()?;
         let mut daemon = Daemon { client: self.connect()?, page: watch.page().clone(), watch: Some(watch) };
         // A user who may not hold must hear so now, too.
-        let trial = daemon.client.hold(Claim::Quorum)?;
-        daemon.client.release(trial)?;
+        if let Some(trial) = daemon.try_hold(Claim::Quorum, Duration::ZERO)? {
+            daemon.client.release(trial)?;
+        }
         let goal = if self.args.leader { "this node to lead" } else { "quorum" };
         while !self.asked_to_stop && daemon.take_news() {
-            if self.lease(&daemon).is_none() {
+            if !daemon.page.may_hold(self.args.claim()) {
                 self.say(format!("waiting for {goal}"));
                 self.sleep(daemon.watch.as_ref(), None, BootTime::NEVER)?;
                 continue;
             }
             match self.hold(&mut daemon)? {
                 Some(End::Exited(code)) => return Ok(Some(code)),
-                Some(End::Lost) if self.args.once => bail!("the command was stopped, and --once is set"),
+                Some(End::Lost | End::Planned) if self.args.once => bail!("the command was stopped, and --once is set"),
                 _ => self.sleep(None, None, boot_time() + RETRY)?,
             }
         }
@@ -126,9 +133,10 @@ impl Guard<'_> {
     /// Runs the command once, as a holder. `None` if the condition was gone before it could start.
     fn hold(&mut self, daemon: &mut Daemon) -> anyhow::Result<Option<End>> {
         let mut deadline = Deadline::new(token_timeout(&mut daemon.client)?)?;
-        let hold = daemon.client.hold(if self.args.leader { Claim::Leadership } else { Claim::Quorum })?;
+        let Some(hold) = daemon.try_hold(self.args.claim(), self.args.stop_timeout)? else { return Ok(None) };
         let mut end = None;
         if let Some(lease) = self.lease(daemon)
+            && !self.args.claim().ends_with(lease.giving_up)
             && deadline.extend(&lease, boot_time())?
         {
             self.say(format!("starting {:?} in term {}", self.args.command[0], lease.term));
@@ -185,10 +193,19 @@ impl Guard<'_> {
                 notice_ends = notice_ends.min(now + last.grace);
             }
             let exited = tree.status.map(|status| End::Exited(exit_code(status)));
-            let cause = self.asked_to_stop.then_some(End::Asked).or(exited).or((!holds).then_some(End::Lost));
+            let planned = self.args.claim().ends_with(last.giving_up).then_some(End::Planned);
+            let cause =
+                self.asked_to_stop.then_some(End::Asked).or(exited).or(if holds { planned } else { Some(End::Lost) });
+            let short_notice = now + last.grace.max(LEAST_NOTICE);
+            if self.hurried {
+                notice_ends = notice_ends.min(short_notice);
+            }
             if let Some(cause) = cause.filter(|_| end.is_none()) {
                 end = Some(cause);
-                notice_ends = notice_ends.min(now + last.grace.max(LEAST_NOTICE));
+                notice_ends = notice_ends.min(match cause {
+                    End::Planned | End::Asked => now + last.grace.max(self.args.stop_timeout),
+                    End::Lost | End::Exited(_) => short_notice,
+                });
                 if now < notice_ends.min(deadline.kill_at()) {
                     tree.terminate()
                 } else {
@@ -201,6 +218,9 @@ impl Guard<'_> {
             let kill_at = notice_ends.min(deadline.kill_at());
             if let Some(end) = end.filter(|_| now >= kill_at || matches!(progress, Progress::Dead)) {
                 tree.kill();
+                if holds && matches!(end, End::Planned | End::Asked) && !matches!(progress, Progress::Dead) {
+                    self.say("killed the command, which did not stop in time".into());
+                }
                 return Ok(end);
             }
             if holds && kill_at - now < deadline.margin() * 3 && asked_about != last.until_ns {
@@ -220,6 +240,8 @@ impl Guard<'_> {
         let why = match end {
             End::Asked => return,
             End::Exited(_) => return self.say("the command has ended; stopping the processes that it left".into()),
+            End::Planned if daemon.page.may_hold(Claim::Quorum) => "this node is stepping down",
+            End::Planned => "the daemon is stopping",
             End::Lost if daemon.watch.is_none() || daemon.page.is_orphaned() => "the daemon has gone",
             End::Lost if self.lease(daemon).is_some() => "the lease is about to run out",
             End::Lost if daemon.page.is_quorate() => "this node no longer leads",
@@ -250,7 +272,10 @@ impl Guard<'_> {
         }
         while let Some(info) = self.signals.read_signal()? {
             let signal = Signal::try_from(info.ssi_signo as i32)?;
-            self.asked_to_stop |= STOPPING.contains(&signal);
+            if STOPPING.contains(&signal) {
+                self.asked_to_stop = true;
+                self.hurried |= signal != Signal::SIGTERM || Pid::parent() != self.parent;
+            }
             if let Some(tree) = tree.filter(|_| PASSED_ON.contains(&signal)) {
                 tree.signal_first(signal);
             }
@@ -267,6 +292,14 @@ impl Guard<'_> {
 }
 
 impl Daemon {
+    /// `None` while the node is giving that claim up.
+    fn try_hold(&mut self, claim: Claim, stop_timeout: Duration) -> Result<Option<Hold>, Error> {
+        match self.client.hold_with_stop_timeout(claim, stop_timeout) {
+            Err(Error::Refused(refusal)) if refusal.kind == RefusalKind::Busy => Ok(None),
+            hold => hold.map(Some),
+        }
+    }
+
     /// Empties the watch, as the page has the state. False once the connection is of no more use.
     fn take_news(&mut self) -> bool {
         while let Some(watch) = &mut self.watch {

@@ -94,9 +94,10 @@ fn describe_state(report: &Report) -> String {
     };
     let votes =
         format!("quorate with {} of {} votes, {} needed", status.total_votes, status.expected_votes, status.quorum);
+    let planned_stop = report.planned_stop.as_ref().map(|wait| format!("; {wait}")).unwrap_or_default();
     match lease.leader {
-        Some(leader) => format!("{votes}; node {leader} leads in term {}", lease.term),
-        None => format!("{votes}; no node leads"),
+        Some(leader) => format!("{votes}; node {leader} leads in term {}{planned_stop}", lease.term),
+        None => format!("{votes}; no node leads{planned_stop}"),
     }
 }
 

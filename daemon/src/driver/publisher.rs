@@ -88,7 +88,8 @@ mod tests {
         let members = members.iter().map(|&n| Member { id: id(n), incarnation: Incarnation(0), witness: false });
         let ring_id = RingId { seq: RingSeq(seq), representative: id(1) };
         let ring = Arc::new(Ring { id: ring_id, members: members.collect(), leader: Some(id(1)) });
-        let lease = Lease { until: BootTime(until), grace: Duration::ZERO, leader: Some(id(1)), term: seq };
+        let lease =
+            Lease { until: BootTime(until), grace: Duration::ZERO, leader: Some(id(1)), term: seq, giving_up: None };
         Status { node_id: id(1), ring, expected_votes: 3, total_votes: 2, quorum: 2, lease: Some(lease) }
     }
 

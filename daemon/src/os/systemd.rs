@@ -11,6 +11,8 @@ use sd_notify::NotifyState;
 use crate::os::{clock, threads};
 
 const QUEUE: usize = 64;
+/// A stop waits for holders, whose stop timeouts no unit can know. So it keeps asking for this much more time.
+const STOP_EXTENSION: Duration = Duration::from_secs(30);
 
 /// The listening socket that a socket unit passed. Call it once only.
 #[allow(unsafe_code)]
@@ -36,7 +38,7 @@ impl Notifier {
     /// Reports readiness as soon as the protocol loop answers. The thread ends when this is dropped.
     pub fn spawn(loop_answers: impl Fn() -> bool + Send + 'static) -> io::Result<(Self, threads::Running)> {
         let (sender, news) = mpsc::sync_channel(QUEUE);
-        let pause = sd_notify::watchdog_enabled().map_or(Duration::MAX, |limit| limit / 3);
+        let mut pause = sd_notify::watchdog_enabled().map_or(Duration::MAX, |limit| limit / 3);
         let thread = threads::spawn("systemd", move || {
             if env::var_os("NOTIFY_SOCKET").is_none() {
                 return;
@@ -44,16 +46,22 @@ impl Notifier {
             // Only an answer from the loop feeds the watchdog, so a stuck loop starves it.
             let vouch = |state| loop_answers().then(|| sd_notify::notify(&[state]));
             let _ = vouch(NotifyState::Ready);
-            let mut due = clock::now() + pause;
+            let (mut due, mut stopping) = (clock::now() + pause, false);
             loop {
                 match news.recv_timeout(due - clock::now()) {
                     Ok(News::Status(text)) => _ = sd_notify::notify(&[NotifyState::Status(&text)]),
-                    Ok(News::Stopping) => _ = sd_notify::notify(&[NotifyState::Stopping]),
+                    Ok(News::Stopping) => {
+                        let _ = sd_notify::notify(&[NotifyState::Stopping]);
+                        stopping = true;
+                        pause = pause.min(STOP_EXTENSION / 3);
+                        due = due.min(clock::now() + pause);
+                    }
                     Err(RecvTimeoutError::Timeout) => {}
                     Err(RecvTimeoutError::Disconnected) => return,
                 }
                 if clock::now() >= due {
                     let _ = vouch(NotifyState::Watchdog);
+                    let _ = stopping.then(|| vouch(NotifyState::ExtendTimeoutUsec(STOP_EXTENSION.as_micros() as u32)));
                     due = clock::now() + pause;
                 }
             }

@@ -40,7 +40,13 @@ pub fn ring(seq: u64, members: &[u32], lease: Option<Duration>) -> Status {
         expected_votes: 3,
         total_votes: members.len() as u32,
         quorum: 2,
-        lease: lease.map(|length| Lease { until: clock::now() + length, grace: Duration::ZERO, leader, term: seq }),
+        lease: lease.map(|length| Lease {
+            until: clock::now() + length,
+            grace: Duration::ZERO,
+            leader,
+            term: seq,
+            giving_up: None,
+        }),
     }
 }
 

@@ -8,7 +8,7 @@ use super::situation::Situation;
 use super::view::RingView;
 use crate::electorate::Electorate;
 use crate::roll::Roll;
-use crate::{Holders, Lease, timing};
+use crate::{Claim, Holders, Lease, timing};
 
 pub struct LeaseTracker {
     lease: Held,
@@ -60,7 +60,7 @@ impl LeaseTracker {
         }
         if serving && self.runs(now, view) {
             self.quorum_stop_by = self.quorum_stop_by.max(self.lease.stop_by);
-            if self.for_clients(view, totem).leader == Some(view.me()) {
+            if self.for_clients(view, totem, None).leader == Some(view.me()) {
                 self.leader_stop_by = self.leader_stop_by.max(self.lease.stop_by);
             }
         }
@@ -76,8 +76,9 @@ impl LeaseTracker {
     }
 
     /// What clients are told while this node is quorate.
-    pub fn for_clients(&self, view: &RingView, totem: &Totem<Electorate>) -> Lease {
+    pub fn for_clients(&self, view: &RingView, totem: &Totem<Electorate>, giving_up: Option<Claim>) -> Lease {
         Lease {
+            giving_up,
             until: self.lease.until,
             grace: self.lease.stop_by - self.lease.until,
             leader: view.ring().leader.filter(|_| !totem.has_resigned()),
@@ -94,13 +95,17 @@ impl LeaseTracker {
         self.holders = holders;
     }
 
+    pub fn holders(&self) -> Holders {
+        self.holders
+    }
+
     /// When all local holders will have stopped, at the latest.
     pub fn holders_stop_by(&self) -> BootTime {
-        if self.holders.of_quorum || self.holders.of_leadership { self.quorum_stop_by } else { BootTime(0) }
+        if self.holders != Holders::default() { self.quorum_stop_by } else { BootTime(0) }
     }
 
     pub fn leader_holders_stop_by(&self) -> BootTime {
-        if self.holders.of_leadership { self.leader_stop_by } else { BootTime(0) }
+        if self.holders.of_leadership.is_some() { self.leader_stop_by } else { BootTime(0) }
     }
 }
 

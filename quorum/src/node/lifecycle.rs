@@ -1,4 +1,5 @@
-//! Stopping: hand on what the others need, withdraw from clients, then release the promises made to this node.
+//! Stopping: let holders finish, hand on what the others need, withdraw from clients, then release the promises made
+//! to this node.
 
 use totem::BootTime;
 
@@ -8,12 +9,17 @@ use crate::electorate::Electorate;
 use crate::rules::Rules;
 use crate::saver::Saver;
 use crate::stamp::Stamp;
-use crate::{Exit, timing};
+use crate::{Claim, Exit, timing};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 enum Phase {
     #[default]
     Running,
+    /// Still quorate, while holders finish. A removed node keeps its lease for as long as it stays in the ring.
+    AwaitingHolders {
+        since: BootTime,
+        exit: Exit,
+    },
     /// Still quorate, while the ring moves the tie-breaker or takes this node's votes out of the count.
     HandingOn {
         until: BootTime,
@@ -32,6 +38,10 @@ pub struct Lifecycle {
 }
 
 impl Lifecycle {
+    pub fn is_stopping(&self) -> bool {
+        self.phase != Phase::Running
+    }
+
     pub fn is_handing_on(&self) -> bool {
         matches!(self.phase, Phase::HandingOn { .. })
     }
@@ -47,7 +57,24 @@ impl Lifecycle {
     pub fn begin_stop(&mut self, situation: Situation, electorate: &mut Electorate) {
         if self.phase == Phase::Running {
             electorate.stopping = true;
-            self.phase = Phase::HandingOn { until: situation.now + timing::handover_limit(situation.timeout) };
+            self.phase = Phase::AwaitingHolders { since: situation.now, exit: Exit::Stopped };
+        }
+    }
+
+    pub fn awaits_holders_until(&self, situation: Situation) -> Option<BootTime> {
+        let Phase::AwaitingHolders { since, .. } = self.phase else { return None };
+        situation.awaits_holders_until(Claim::Quorum, since)
+    }
+
+    /// Goes on once the holders have stopped, or have had their time.
+    pub fn tend_holders(&mut self, situation: Situation) {
+        match self.phase {
+            _ if self.awaits_holders_until(situation).is_some() => {}
+            Phase::AwaitingHolders { exit: Exit::Stopped, .. } => {
+                self.phase = Phase::HandingOn { until: situation.now + timing::handover_limit(situation.timeout) };
+            }
+            Phase::AwaitingHolders { exit: Exit::Removed, .. } => self.withdraw(situation, Exit::Removed),
+            Phase::Running | Phase::HandingOn { .. } | Phase::Withdrawn { .. } | Phase::Ended => {}
         }
     }
 
@@ -74,7 +101,12 @@ impl Lifecycle {
         // A host without a record has nothing to forget, and may be added again as it is.
         saver.local.removed |= electorate.rules().founded;
         electorate.stopping = true;
-        self.withdraw(situation, Exit::Removed);
+        match self.phase {
+            Phase::Running => self.phase = Phase::AwaitingHolders { since: situation.now, exit: Exit::Removed },
+            Phase::AwaitingHolders { since, .. } => self.phase = Phase::AwaitingHolders { since, exit: Exit::Removed },
+            Phase::HandingOn { .. } | Phase::Withdrawn { .. } | Phase::Ended => self.withdraw(situation, Exit::Removed),
+        }
+        self.tend_holders(situation);
     }
 
     fn withdraw(&mut self, situation: Situation, exit: Exit) {
@@ -82,17 +114,18 @@ impl Lifecycle {
     }
 
     /// Ends a withdrawn node that has nothing more to wait for.
-    pub fn try_end(&mut self, now: BootTime, holders_stop_by: BootTime, saver: &Saver) -> Option<Exit> {
+    pub fn try_end(&mut self, situation: Situation, holders_stop_by: BootTime, saver: &Saver) -> Option<Exit> {
         let Phase::Withdrawn { exit, .. } = self.phase else { return None };
-        (now >= self.deadline(holders_stop_by, saver)).then(|| {
+        (situation.now >= self.deadline(situation, holders_stop_by, saver)).then(|| {
             self.phase = Phase::Ended;
             exit
         })
     }
 
-    pub fn deadline(&self, holders_stop_by: BootTime, saver: &Saver) -> BootTime {
+    pub fn deadline(&self, situation: Situation, holders_stop_by: BootTime, saver: &Saver) -> BootTime {
         match self.phase {
             Phase::Running | Phase::Ended => BootTime::NEVER,
+            Phase::AwaitingHolders { .. } => self.awaits_holders_until(situation).unwrap_or(BootTime::NEVER),
             Phase::HandingOn { until } => until,
             Phase::Withdrawn { disk_by, .. } => {
                 let unstored = saver.local.removed && !saver.on_disk().local.removed;

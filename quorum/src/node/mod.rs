@@ -16,6 +16,7 @@ mod outbox;
 mod outsiders;
 mod reads;
 mod report;
+mod resignation;
 mod sequencer;
 mod situation;
 mod submissions;
@@ -43,6 +44,7 @@ use outbox::Outbox;
 use outsiders::Outsiders;
 use reads::{Read, WaitingReads};
 use report::Reporter;
+use resignation::Resignation;
 use sequencer::{Decision, Sequencer};
 use situation::Situation;
 use submissions::Submissions;
@@ -61,7 +63,7 @@ use crate::roll::Roll;
 use crate::saver::{OnDisk, Saver};
 use crate::stamp::Stamp;
 use crate::{
-    Config, Event, Holders, Refusal, Reply, Report, Request, RequestId, Seats, Settings, Status, Stored, Write,
+    Claim, Config, Event, Holders, Refusal, Reply, Report, Request, RequestId, Seats, Settings, Status, Stored, Write,
     WriteKind, describe, writes,
 };
 
@@ -99,6 +101,7 @@ pub struct Node {
     leave: Leave,
     rotation: Rotation,
     step_down: StepDown,
+    resignation: Resignation,
     lifecycle: Lifecycle,
     keyring: Keyring,
     addresses: Addresses,
@@ -154,6 +157,7 @@ impl Node {
             force: Force::default(),
             leave: Leave::new(config.id),
             step_down: StepDown::default(),
+            resignation: Resignation::default(),
             lifecycle: Lifecycle::default(),
             keyring: Keyring::new(config.key.clone()),
             addresses: Addresses::default(),
@@ -298,7 +302,9 @@ impl Node {
     }
 
     pub fn status(&self, now: BootTime) -> Status {
-        self.view.status(self.is_quorate(now).then(|| self.lease.for_clients(&self.view, &self.totem)))
+        let resigning = self.resignation.is_under_way().then_some(Claim::Leadership);
+        let giving_up = self.lifecycle.is_stopping().then_some(Claim::Quorum).or(resigning);
+        self.view.status(self.is_quorate(now).then(|| self.lease.for_clients(&self.view, &self.totem, giving_up)))
     }
 
     pub fn report(&self, now: BootTime) -> Report {
@@ -321,8 +327,9 @@ impl Node {
     }
 
     fn reporter(&self, now: BootTime) -> Reporter<'_> {
-        let Self { view, lease, electorate, saver, totem, .. } = self;
-        Reporter { situation: self.situation(now), file: &self.file, view, lease, electorate, saver, totem }
+        let Self { file, view, lease, electorate, saver, totem, lifecycle, resignation, step_down, .. } = self;
+        let situation = self.situation(now);
+        Reporter { situation, file, view, lease, electorate, saver, totem, lifecycle, resignation, step_down }
     }
 
     fn is_quorate(&self, now: BootTime) -> bool {
@@ -343,6 +350,7 @@ impl Node {
             adopted: self.view.is_adopted_by(&self.electorate.replica),
             frozen: self.is_frozen(),
             withdrawn: self.lifecycle.is_withdrawn(),
+            holders: self.lease.holders(),
             removed: self.saver.local.removed || self.electorate.rules().removed.contains(&self.config.id),
         }
     }
@@ -367,6 +375,7 @@ impl Node {
                 break;
             }
             assert!(pass < MAX_SETTLE_PASSES, "the node does not settle");
+            self.lifecycle.tend_holders(self.situation(now));
             self.tend_requests(now);
             self.tend_record(now);
             self.tend_lifecycle(now);
@@ -374,7 +383,8 @@ impl Node {
             self.totem.advance(now, &mut self.electorate);
         }
         self.tend_local_state(now);
-        self.outsiders.tend(self.situation(now), &mut self.electorate, &mut self.outbox);
+        let situation = self.situation(now);
+        self.outsiders.tend(situation, &mut self.electorate, &mut self.outbox);
         self.flush(now);
         let timers = [
             self.saver.deadline(now, self.totem.timeout()),
@@ -383,7 +393,8 @@ impl Node {
             self.submissions.deadline(),
             self.reads.deadline().min(self.force.deadline()).min(self.leave.deadline()).min(self.step_down.deadline()),
             self.rotation.deadline().min(self.electorate.listening.deadline()),
-            self.lifecycle.deadline(self.lease.holders_stop_by(), &self.saver),
+            self.resignation.deadline(situation),
+            self.lifecycle.deadline(situation, self.lease.holders_stop_by(), &self.saver),
             self.lease.until(),
             self.electorate.forgetful_until,
         ];
@@ -404,7 +415,8 @@ impl Node {
         self.reads.expire(situation, &mut self.outbox);
         self.leave.tend(situation, &self.saver, &mut self.outbox);
         self.step_down.tend(situation, &self.view, &mut self.outbox);
-        self.electorate.deposes = self.step_down.deposes();
+        self.resignation.tend(situation, &self.view, &mut self.outbox);
+        self.electorate.deposes = self.resignation.is_electing().then_some(self.config.id);
         self.flush(now);
     }
 
@@ -421,14 +433,15 @@ impl Node {
 
     fn tend_lifecycle(&mut self, now: BootTime) {
         self.leave.drop_if_last_voter(self.electorate.rules(), &mut self.saver, &mut self.outbox);
-        if self.lifecycle.is_handing_on() {
-            self.lifecycle.tend_handover(self.situation(now), &self.view, self.commits.rules());
+        if !self.lifecycle.is_stopping() {
+            return;
         }
+        self.lifecycle.tend_handover(self.situation(now), &self.view, self.commits.rules());
         if self.lifecycle.is_withdrawn() {
             // Every request gets its answer before the exit.
             self.tend_requests(now);
         }
-        if let Some(exit) = self.lifecycle.try_end(now, self.lease.holders_stop_by(), &self.saver) {
+        if let Some(exit) = self.lifecycle.try_end(self.situation(now), self.lease.holders_stop_by(), &self.saver) {
             self.totem.say_goodbye(now);
             self.outbox.event(Event::Exit(exit));
         }
@@ -546,6 +559,13 @@ impl Node {
                 }
             }
             RingMessage::Fetched(catch_up) => self.handle_fetched(now, from.id, catch_up),
+            RingMessage::StepDown { asker } => {
+                self.resignation.handle_request(asker, self.situation(now), &self.view, &mut self.outbox);
+            }
+            RingMessage::HoldersAwaited { asker } if asker == self.config.id => {
+                self.step_down.handle_holders_awaited(self.situation(now));
+            }
+            RingMessage::HoldersAwaited { asker } => self.view.relay(asker, message, &mut self.outbox),
             // Only the sequencer may say the rest.
             _ if !from_sequencer => {}
             RingMessage::Update { catch_up, committed } => self.handle_update(now, catch_up, committed),
@@ -604,11 +624,7 @@ impl Node {
                 let leaving = matches!(request, Request::Leave);
                 return self.leave.start(id, leaving, situation, self.electorate.rules(), &mut self.saver);
             }
-            Request::StepDown => {
-                self.step_down.start(id, situation, &self.view)?;
-                self.electorate.deposes = self.step_down.deposes();
-                return Ok(None);
-            }
+            Request::StepDown => return self.step_down.start(id, situation, &self.view).map(|()| None),
             Request::Found => {
                 let reply = operator::found(&mut self.electorate, &mut self.saver)?;
                 self.totem.ask_for_new_ring(now, &self.electorate);

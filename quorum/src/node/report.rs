@@ -2,10 +2,13 @@
 
 use std::collections::BTreeSet;
 
-use totem::{KeyId, NodeId, Sighting, Totem};
+use totem::{BootTime, KeyId, NodeId, Sighting, Totem};
 
 use super::lease::LeaseTracker;
+use super::lifecycle::Lifecycle;
+use super::operator::step_down::StepDown;
 use super::outsiders::unreadable_caller;
+use super::resignation::Resignation;
 use super::situation::Situation;
 use super::view::RingView;
 use crate::describe::{self, file_differences, list};
@@ -25,6 +28,9 @@ pub struct Reporter<'a> {
     pub electorate: &'a Electorate,
     pub saver: &'a Saver,
     pub totem: &'a Totem<Electorate>,
+    pub lifecycle: &'a Lifecycle,
+    pub resignation: &'a Resignation,
+    pub step_down: &'a StepDown,
 }
 
 impl Reporter<'_> {
@@ -55,6 +61,7 @@ impl Reporter<'_> {
             ignored: self.totem.ignored(now),
             founded: self.is_founded(),
             changing: rules.next.is_some(),
+            planned_stop: self.planned_stop(),
             leaving: self.saver.local.leaving.then(|| self.leave_waits_for()),
             file_differences: record.map_or_else(Vec::new, |record| file_differences(file, &record.rules.roll)),
             disk_sick: self.saver.is_sick(now, self.totem.timeout()),
@@ -185,11 +192,25 @@ impl Reporter<'_> {
         upkeep::due(rules, ring, &members.iter().collect::<Vec<_>>(), false).unwrap_or_else(|| rules.roll.clone())
     }
 
+    fn planned_stop(&self) -> Option<String> {
+        let situation = self.situation;
+        let own = |then: &str, until: BootTime| {
+            let seconds = (until - situation.now).as_millis().div_ceil(1000);
+            format!("this node {then} once its holders, such as `quorumctl run`, have stopped, or in {seconds}s")
+        };
+        let stop = self.lifecycle.awaits_holders_until(situation).map(|until| own("stops", until));
+        let resignation = self.resignation.awaits_holders_until(situation).map(|until| own("steps down", until));
+        let other = |id| format!("node {id} steps down once its holders, such as `quorumctl run`, have stopped");
+        stop.or(resignation).or_else(|| self.step_down.awaited_leader().map(other))
+    }
+
     fn leave_waits_for(&self) -> String {
         let (ring, me) = (self.view.ring(), self.view.me());
         let roll = self.roll_after(&[me], Wishes { leaving: true, stopping: false });
         if !self.situation.quorate {
             "quorum".to_owned()
+        } else if self.situation.removed && self.lifecycle.awaits_holders_until(self.situation).is_some() {
+            "its holders, such as `quorumctl run`, to stop".to_owned()
         } else if !roll.voters.contains_key(&me) {
             "every member to store the change".to_owned()
         } else {

@@ -5,7 +5,7 @@ use std::time::Duration;
 use totem::BootTime;
 
 use crate::RefusalKind::NoQuorum;
-use crate::{Refusal, timing};
+use crate::{Claim, Holders, Refusal, timing};
 
 /// True at one instant. Take a new one after the record, the ring or the phase has changed.
 #[derive(Clone, Copy)]
@@ -25,6 +25,7 @@ pub struct Situation {
     pub withdrawn: bool,
     /// This node knows of its own removal.
     pub removed: bool,
+    pub holders: Holders,
 }
 
 pub fn no_quorum() -> Refusal {
@@ -35,6 +36,14 @@ impl Situation {
     /// When a request that begins now is given up.
     pub fn request_deadline(&self) -> BootTime {
         self.now + timing::request_limit(self.timeout, self.stop_grace)
+    }
+
+    /// Until when to wait for the holders that were asked at `since` to give up that claim; `None` if no longer. Without
+    /// a lease there is no more time to give them.
+    pub fn awaits_holders_until(&self, given_up: Claim, since: BootTime) -> Option<BootTime> {
+        let of_quorum = self.holders.of_quorum.filter(|_| given_up == Claim::Quorum);
+        let until = since + of_quorum.max(self.holders.of_leadership)?;
+        (self.quorate && self.now < until).then_some(until)
     }
 
     /// Refuses what cannot be committed just now.

@@ -2,11 +2,12 @@
 
 use std::sync::Arc;
 
-use totem::{BootTime, NodeId, Ring};
+use totem::{BootTime, NodeId, Ring, Route};
 
+use super::outbox::Outbox;
 use crate::card::Verdict;
 use crate::electorate::Electorate;
-use crate::message::Edit;
+use crate::message::{Edit, RingMessage};
 use crate::replica::Replica;
 use crate::roll::Roll;
 use crate::rules::Rules;
@@ -142,6 +143,24 @@ impl RingView {
     /// Whether that copy of the record is the one that this ring works on.
     pub fn is_adopted_by(&self, replica: &Replica) -> bool {
         self.passes() && replica.stamp().is_of(self.ring.id)
+    }
+
+    /// Whether a member other than that one could lead.
+    pub fn has_successor_to(&self, leader: NodeId) -> bool {
+        self.ring.members.iter().any(|it| it.id != leader && !it.witness && self.rules.roll.voters.contains_key(&it.id))
+    }
+
+    /// Where to send a message for that member. Only the representative is sure to reach them all.
+    pub fn next_hop(&self, to: NodeId) -> NodeId {
+        let representative = self.ring.id.representative;
+        if to == self.me || self.me == representative { to } else { representative }
+    }
+
+    /// On the representative, passes on a message for another member.
+    pub fn relay(&self, to: NodeId, message: RingMessage, outbox: &mut Outbox) {
+        if self.me == self.ring.id.representative && self.ring.contains(to) {
+            outbox.send_in_ring(self.ring.id, vec![to], Route::AllLinks, message);
+        }
     }
 
     /// The voters after that edit, or why this ring must refuse it.

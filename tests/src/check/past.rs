@@ -134,6 +134,10 @@ impl Past {
     }
 
     pub(super) fn inspect(&mut self, cluster: &Cluster) {
+        // A planned stop or hand-over takes effect only when its holders have stopped, or have had their time.
+        if cluster.hosts.iter().flat_map(|host| &host.holders).any(|holder| holder.is_awaited(cluster.now)) {
+            self.disturbed = cluster.now;
+        }
         let since = self.disturbed.max(self.changed);
         if cluster.now - since < cluster.timeout {
             self.quiet = None;

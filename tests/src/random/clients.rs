@@ -45,7 +45,9 @@ impl Director<'_> {
             let (id, of_leadership) = (self.any_host(), self.rng.bool());
             let takes = self.rng.weighted(&[(1, 0), (1, self.timeout / 4), (2, self.timeout * 10)]);
             if self.world.cluster.hosts[id].holders.iter().filter(|holder| holder.ends > self.world.now()).count() < 2 {
-                self.world.hold(id, of_leadership, Duration::from_nanos(takes))?;
+                let limit =
+                    self.rng.weighted(&[(2, 0), (1, self.timeout / 2), (1, self.timeout * 3), (1, self.timeout * 20)]);
+                self.world.hold(id, of_leadership, Duration::from_nanos(takes), Duration::from_nanos(limit))?;
             }
         }
         if self.rng.percent(self.clients.attributes) {

@@ -122,20 +122,35 @@ impl World {
         Request::Reload { settings, dry_run, by_signal }
     }
 
-    /// Starts a holder, if the node has what it is to hold.
-    pub fn hold(&mut self, id: NodeId, of_leadership: bool, takes_to_stop: Duration) -> Verdict {
+    /// Starts a holder, if the node has what it is to hold and is not giving it up.
+    pub fn hold(
+        &mut self,
+        id: NodeId,
+        of_leadership: bool,
+        takes_to_stop: Duration,
+        stop_timeout: Duration,
+    ) -> Verdict {
         let (now, host) = (self.cluster.now, &mut self.cluster.hosts[id]);
-        host.holders.retain(|holder| !holder.stopping || holder.ends > now);
+        host.holders.retain(|holder| holder.is_registered(now));
         let Some(page) = host.quorate(now).filter(|_| host.is_up()) else { return Ok(()) };
-        let takes = nanos(takes_to_stop);
-        let mut holder =
-            Holder { of_leadership, saw: page.status.clone(), ends: now, takes_to_stop: takes, stopping: false };
-        if holder.follow(page, false, &host.clock, now) {
+        let mut holder = Holder {
+            of_leadership,
+            saw: page.status.clone(),
+            ends: now,
+            asked_at: None,
+            takes_to_stop: nanos(takes_to_stop),
+            stop_timeout: nanos(stop_timeout),
+            stopping: false,
+        };
+        let is_refused = page.status.lease.is_some_and(|lease| lease.is_giving_up(holder.claim()));
+        if is_refused || holder.follow(page, false, &host.clock, now).is_some() {
             return Ok(());
         }
         host.holders.push(holder);
         let held = if of_leadership { "leadership" } else { "quorum" };
-        self.note(Detail::Story, Some(id), || format!("a holder of {held} starts; it takes {takes_to_stop:?} to stop"));
+        self.note(Detail::Story, Some(id), || {
+            format!("a holder of {held} starts; it takes {takes_to_stop:?} to stop, of {stop_timeout:?}")
+        });
         self.deliver(id, Input::Holders)
     }
 

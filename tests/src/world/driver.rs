@@ -288,9 +288,9 @@ impl World {
         let page = Page { until: status.lease.map_or(0, |lease| host.clock.when(lease.until)), status };
         let lapsed = host.quorate(now).is_none();
         for holder in &mut host.holders {
-            if holder.follow(&page, lapsed, &host.clock, now) {
-                self.agenda.add(holder.ends.max(now), Due::Holders(id));
-                let ends = Seconds(holder.ends);
+            if let Some(ends) = holder.follow(&page, lapsed, &host.clock, now) {
+                self.agenda.add(ends, Due::Holders(id));
+                let ends = Seconds(ends);
                 self.timeline.note(Detail::Story, now, Some(id), || format!("a holder stops, by {ends}"));
             }
         }

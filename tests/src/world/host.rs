@@ -5,7 +5,7 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use quorum::driver::Driver;
-use quorum::{Event, Holders, Node, Report, Request, RequestId, Status};
+use quorum::{Claim, Event, Holders, Node, Report, Request, RequestId, Status};
 use totem::{BootTime, NodeId};
 
 use super::agenda::Slot;
@@ -87,22 +87,57 @@ pub struct Holder {
     pub saw: Status,
     /// What it runs is gone by then.
     pub ends: Time,
+    /// When its node asked it to stop, ahead of a planned stop or hand-over.
+    pub asked_at: Option<Time>,
+    /// It may be longer than `stop_timeout`, which only the node heeds.
     pub(super) takes_to_stop: Time,
+    /// With 0 it knows nothing of planned stops, and goes on until its condition ends.
+    pub(super) stop_timeout: Time,
+    /// Its condition has ended.
     pub(super) stopping: bool,
 }
 
 impl Holder {
-    /// Follows a newly published page; true if that makes it stop.
-    pub(super) fn follow(&mut self, page: &Page, lapsed: bool, clock: &Clock, now: Time) -> bool {
+    /// Follows a newly published page. If that makes it stop, returns when it will confirm so.
+    pub(super) fn follow(&mut self, page: &Page, lapsed: bool, clock: &Clock, now: Time) -> Option<Time> {
         let holds = !lapsed && page.until > now && (!self.of_leadership || page.names_itself_leader());
         match page.status.lease {
-            _ if self.stopping => return false,
+            _ if self.stopping || !self.is_registered(now) => None,
             Some(lease) if holds => {
-                (self.saw, self.ends) = (page.status.clone(), clock.when(lease.until + lease.grace))
+                let is_asked = self.asked_at.is_none() && self.stop_timeout > 0 && lease.is_giving_up(self.claim());
+                self.asked_at = if is_asked { Some(now) } else { self.asked_at };
+                self.saw = page.status.clone();
+                self.ends = clock.when(lease.until + lease.grace).min(self.finishes_at());
+                is_asked.then(|| self.finishes_at())
             }
-            _ => self.stop(now),
+            _ => {
+                self.stop(now);
+                Some(self.ends.max(now))
+            }
         }
-        self.stopping
+    }
+
+    pub(super) fn claim(&self) -> Claim {
+        if self.of_leadership { Claim::Leadership } else { Claim::Quorum }
+    }
+
+    fn finishes_at(&self) -> Time {
+        self.asked_at.map_or(Time::MAX, |at| at + self.takes_to_stop)
+    }
+
+    /// Whether it has yet to confirm its stop.
+    pub(super) fn is_registered(&self, now: Time) -> bool {
+        now < if self.stopping { self.ends } else { self.finishes_at() }
+    }
+
+    /// Whether it was asked to stop, and has had all the time that it needed.
+    pub fn has_finished(&self, now: Time) -> bool {
+        self.finishes_at() <= self.ends.min(now)
+    }
+
+    /// Whether its node has reason to put off a planned stop or hand-over.
+    pub fn is_awaited(&self, now: Time) -> bool {
+        self.is_registered(now) && self.asked_at.is_some_and(|at| now < at + self.stop_timeout)
     }
 
     pub(super) fn stop(&mut self, now: Time) {
@@ -137,8 +172,10 @@ impl Host {
     }
 
     pub(super) fn registered_holders(&self, now: Time) -> Holders {
-        let registered = self.holders.iter().filter(|h| !h.stopping || h.ends > now);
-        let has = |of_leadership| registered.clone().any(|holder| holder.of_leadership == of_leadership);
-        Holders { of_quorum: has(false), of_leadership: has(true) }
+        let longest = |claim| {
+            let registered = self.holders.iter().filter(|it| it.is_registered(now) && it.claim() == claim);
+            registered.map(|holder| Duration::from_nanos(holder.stop_timeout)).max()
+        };
+        Holders { of_quorum: longest(Claim::Quorum), of_leadership: longest(Claim::Leadership) }
     }
 }

@@ -1,6 +1,7 @@
 //! Small cases that scenario files cannot express: faults in the middle of a step, sick disks, slow paths.
 
 mod newer_version;
+mod planned_stop;
 mod record;
 mod rings;
 mod stopped_clock;

@@ -2,6 +2,7 @@
 
 use std::os::fd::{AsFd, BorrowedFd};
 use std::rc::Rc;
+use std::time::Duration;
 
 use quorum::Request as Order;
 use quorumd_ipc::{Claim, Done, MAX_LINE, RefusalKind, Request};
@@ -134,7 +135,9 @@ impl<'a> Connection<'a> {
                 self.answer(&view::report(report, now, &config.borrow().file, handle.files()));
             }
             Request::History { last } => self.answer(&self.server.history.last(last)),
-            Request::Hold { of } => self.hold(of).await?,
+            Request::Hold { of, stop_timeout_ms } => {
+                self.hold(of, Duration::from_millis(stop_timeout_ms.unwrap_or(0))).await?
+            }
             Request::Release => {
                 self.holder.take().ok_or_else(|| Refused::invalid("this connection holds nothing"))?.release();
                 self.answer(&Done { changes: Vec::new() });
@@ -213,13 +216,13 @@ impl<'a> Connection<'a> {
         self.send_status_with(self.server.page.as_fd()).await
     }
 
-    async fn hold(&mut self, claim: Claim) -> Result<(), Refused> {
+    async fn hold(&mut self, claim: Claim, stop_timeout: Duration) -> Result<(), Refused> {
         let holders = &self.server.holders;
         if self.holder.is_some() {
             return Err(Refused::invalid("this connection is a holder already; release first"));
         }
         let lock = holders.lock()?;
-        let holder = holders.add(claim).await?;
+        let holder = holders.add(claim, stop_timeout).await?;
         self.send_status_with(lock).await?;
         self.holder = Some(holder);
         Ok(())
