@@ -38,6 +38,7 @@ mod upkeep;
 mod writes;
 
 pub use config::*;
+pub use disk::DiskId;
 pub use node::{Node, Seed};
 pub use request::*;
 pub use status::*;

@@ -75,6 +75,8 @@ pub struct File {
     pub witnesses: BTreeSet<NodeId>,
     pub options: Options,
     pub join_only: bool,
+    /// The id under which the host runs, if that is another host's.
+    pub alias: Option<NodeId>,
     pub key: Key,
     /// Of the release that the host runs.
     pub feature_level: u32,
@@ -90,6 +92,7 @@ impl File {
             witnesses: BTreeSet::new(),
             options: Options { token_timeout: Duration::from_secs(1), ..Options::default() },
             join_only: false,
+            alias: None,
             feature_level: quorum::FEATURE_LEVEL,
             key: Key::from_material(b"the first key"),
         }
@@ -101,7 +104,7 @@ impl File {
 
     /// Whether host `id` finds itself here. Its daemon does not start otherwise.
     pub fn covers(&self, id: NodeId) -> bool {
-        self.listed.as_ref().is_none_or(|listed| listed.contains(&id))
+        self.listed.as_ref().is_none_or(|listed| listed.contains(&self.alias.unwrap_or(id)))
     }
 
     /// The expected votes of a cluster that is founded from this file.
@@ -125,12 +128,13 @@ impl File {
     }
 
     pub fn settings(&self, own: NodeId, layout: &Layout) -> Settings {
-        let alone = BTreeSet::from([own]);
+        let alone = BTreeSet::from([self.alias.unwrap_or(own)]);
         let nodes = self.listed.as_ref().unwrap_or(&alone).iter().map(|&id| (id, self.spec(id, layout))).collect();
         Settings { options: self.options.clone(), listed: self.listed.is_some(), nodes }
     }
 
     pub fn config(&self, id: NodeId, layout: &Layout) -> Config {
+        let id = self.alias.unwrap_or(id);
         Config {
             id,
             cluster_name: CLUSTER_NAME.into(),

@@ -10,7 +10,7 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use crate::SECOND;
-use crate::check::{Failure, Verdict, fail};
+use crate::check::{Blindness, Failure, Verdict, fail};
 use crate::timeline::Detail;
 use crate::world::{Counts, World};
 
@@ -18,6 +18,8 @@ use crate::world::{Counts, World};
 pub struct Outcome {
     pub failure: Option<Box<Failure>>,
     pub counts: Counts,
+    /// What the run met that no daemon can know. From then on it was not judged for safety.
+    pub deceived: Option<Blindness>,
     pub timeline: String,
 }
 
@@ -31,7 +33,12 @@ pub fn conduct(mut world: World, script: impl FnOnce(&mut World) -> Verdict) -> 
     if let Err(failure) = &verdict {
         world.note(Detail::Story, None, || format!("FAILED {}", failure.kind));
     }
-    Outcome { failure: verdict.err(), counts: world.counts, timeline: world.timeline.text }
+    Outcome {
+        failure: verdict.err(),
+        counts: world.counts,
+        deceived: world.checks.past.deceived,
+        timeline: world.timeline.text,
+    }
 }
 
 pub struct Sweep {
@@ -47,6 +54,7 @@ pub struct Sweep {
 pub struct Summary {
     pub seeds: u64,
     pub counts: Counts,
+    pub deceived: BTreeMap<Blindness, u64>,
     /// By kind, then by seed.
     pub failures: BTreeMap<String, BTreeMap<u64, String>>,
 }
@@ -98,6 +106,7 @@ impl Summary {
     fn add(&mut self, seed: u64, outcome: Outcome) {
         self.seeds += 1;
         self.counts += outcome.counts;
+        outcome.deceived.into_iter().for_each(|kind| *self.deceived.entry(kind).or_default() += 1);
         if let Some(failure) = outcome.failure {
             self.failures.entry(failure.kind).or_default().insert(seed, failure.text);
         }
@@ -118,6 +127,9 @@ impl fmt::Display for Summary {
         let (seeds, failed, hours) = (self.seeds, self.failed(), (time / SECOND) as f64 / 3600.0);
         write!(f, "{seeds} seeds, {failed} failed: {hours:.1} simulated hours, {faults} faults, {rings} rings, ")?;
         write!(f, "{record_changes} record changes, {writes} writes, {messages} messages, {packets} packets")?;
+        if !self.deceived.is_empty() {
+            write!(f, "; judged only until they met what no daemon can know: {:?}", self.deceived)?;
+        }
         for (kind, seeds) in &self.failures {
             let smallest: Vec<_> = seeds.keys().take(8).collect();
             let example = seeds.values().next().and_then(|text| text.lines().next()).unwrap_or_default();

@@ -316,6 +316,10 @@ impl Node {
         report::seats(&self.view)
     }
 
+    pub fn disk(&self) -> DiskId {
+        self.saver.local.disk
+    }
+
     /// Whether the members that answer would still have quorum after these had stopped cleanly.
     pub fn outlasts(&self, now: BootTime, stopped: &[NodeId]) -> bool {
         self.reporter(now).outlasts(stopped)

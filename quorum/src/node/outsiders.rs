@@ -1,6 +1,7 @@
 //! Nodes outside the ring: listening for them, asking for the rules to judge them by, and telling the removed.
 
-use totem::{BootTime, NodeId, Rejection, Route, Totem};
+use totem::Rejection::{DuplicateId, Misaddressed, WrongKey, WrongVersion};
+use totem::{BootTime, NodeId, Route, Totem};
 
 use super::outbox::Outbox;
 use super::situation::Situation;
@@ -19,11 +20,11 @@ pub struct Outsiders {
     heard: bool,
 }
 
-/// A caller that may be in a founded cluster, though its record cannot be seen: it has another key or version, or it
-/// is unknown here and cannot hear this node.
+/// A caller that may be in a founded cluster, though its record cannot be seen: its packets are ignored, or it is
+/// unknown here and cannot hear this node.
 pub fn unreadable_caller(now: BootTime, rules: &Rules, totem: &Totem<Electorate>) -> Option<NodeId> {
     let ignored = totem.ignored(now).into_iter();
-    let mut foreign = ignored.filter(|it| matches!(it.cause, Rejection::WrongKey | Rejection::WrongVersion));
+    let mut foreign = ignored.filter(|it| matches!(it.cause, WrongKey | WrongVersion | DuplicateId | Misaddressed));
     let is_unknown = |id: &NodeId| !rules.counts_on(*id) && !totem.ring().contains(*id) && totem.card_of(*id).is_none();
     foreign.find_map(|it| it.claimed_id).or_else(|| totem.contacts().filter(|_| !rules.founded).find(is_unknown))
 }

@@ -55,6 +55,7 @@ impl Reporter<'_> {
             unused_id: unused_id(ids.iter().chain(&rules.removed).chain(file.nodes.keys()).copied().collect()),
             nodes: ids.into_iter().map(|id| self.node_report(id, sick.contains(&id))).collect(),
             pending_edit: self.pending_edit(),
+            founded: rules.founded,
             permit: self.saver.local.permit,
             feature_level: rules.feature_level,
             cuts: self.totem.cuts().to_vec(),
@@ -251,6 +252,7 @@ fn unused_id(used: BTreeSet<NodeId>) -> NodeId {
 pub fn seats(view: &RingView) -> Vec<Seats> {
     let seats = |roll: &Roll| Seats {
         votes: roll.voters.iter().filter(|(_, it)| !it.suspended).map(|(id, it)| (*id, it.votes())).collect(),
+        disks: roll.disks.clone(),
         empty: roll.empty_seats,
         tie_breaker: roll.tie_breaker,
         two_node: roll.is_two_node(),

@@ -111,15 +111,10 @@ pub struct Attributes {
     clock: u64,
 }
 
-/// Whether G6 covers what this node says just now.
-fn is_covered(past: &Past, id: NodeId) -> bool {
-    past.force.as_ref().is_none_or(|force| force.acknowledged && force.side.contains(&id))
-}
-
 impl Checker for Attributes {
     /// What a forced side wrote may be on its disks alone.
     fn acted(&mut self, _: &Cluster, past: &Past, action: &Action) {
-        if let (Action::Wipe(id) | Action::Reset(id), Some(force)) = (action, &past.force)
+        if let (Action::Wipe(id) | Action::Reset(id) | Action::Restore(id, _), Some(force)) = (action, &past.force)
             && force.side.contains(id)
         {
             self.keys.values_mut().for_each(|history| history.closed = true);
@@ -132,12 +127,12 @@ impl Checker for Attributes {
         let call = match request {
             Request::Write(write) => {
                 let history = self.keys.entry(write.key.clone()).or_default();
-                history.closed |= !is_covered(past, id);
+                history.closed |= !past.covers(id);
                 history.begin_write(number, write, self.clock);
                 Call::Write(write.key.clone())
             }
-            Request::Get { key, stale: false } if is_covered(past, id) => Call::Get(key.clone()),
-            Request::List { stale: false } if is_covered(past, id) => Call::List,
+            Request::Get { key, stale: false } if past.covers(id) && !past.may_read_stale(id) => Call::Get(key.clone()),
+            Request::List { stale: false } if past.covers(id) && !past.may_read_stale(id) => Call::List,
             Request::SetExpectedVotes { force: true, .. } => {
                 self.keys.values_mut().for_each(|history| history.closed = true);
                 self.revisions.clear();
@@ -153,7 +148,7 @@ impl Checker for Attributes {
         self.clock += 1;
         let (request, answer) = match event {
             Event::Answer { request, answer } => (*request, answer),
-            Event::Attr { key, attr: Some(attr), .. } if is_covered(past, id) => {
+            Event::Attr { key, attr: Some(attr), .. } if past.covers(id) => {
                 if self.revisions.insert(attr.revision, key.clone()).is_some_and(|other| other != *key) {
                     return fail("G6 one revision, two values", format!("revision {} on node {id}", attr.revision));
                 }

@@ -12,7 +12,7 @@ use super::past::is_operation;
 use super::{Checker, Past, Rules, Verdict, fail};
 use crate::Time;
 use crate::timeline::describe_status;
-use crate::world::{Cluster, Page};
+use crate::world::{Action, Cluster, Page};
 
 struct Baseline {
     taken_from: Time,
@@ -26,7 +26,8 @@ struct Baseline {
 impl Baseline {
     /// Allows for the votes of these members of a quorate ring.
     fn welcome(&mut self, cluster: &Cluster, members: impl Iterator<Item = NodeId>) {
-        for id in members.filter(|id| !self.rules.sides[0].votes.contains_key(id)) {
+        for id in members.map(|id| cluster.hosts[id].node_id()).filter(|id| !self.rules.sides[0].votes.contains_key(id))
+        {
             if !self.returned.contains(&id) {
                 let file = &cluster.hosts[id].file;
                 let unlisted = if file.listed.is_none() { file.votes_of(id) } else { 0 };
@@ -46,7 +47,19 @@ pub struct Figures {
     undecided: BTreeSet<RequestId>,
 }
 
+/// Whether some ring's members all have an edit, which that ring may apply by itself.
+fn is_edit_agreed(cluster: &Cluster, past: &Past) -> bool {
+    let mut pages = cluster.hosts.iter().filter_map(|host| host.page.as_ref());
+    past.edits.exist() && pages.any(|page| !past.edits.agreed(cluster, &page.status.ring).is_empty())
+}
+
 impl Checker for Figures {
+    fn acted(&mut self, cluster: &Cluster, past: &Past, action: &Action) {
+        if matches!(action, Action::Edit(..)) && is_edit_agreed(cluster, past) {
+            self.baseline = None;
+        }
+    }
+
     fn asked(&mut self, _: &Cluster, _: &Past, _: NodeId, number: RequestId, request: &Request) -> Verdict {
         self.anyone_leaves |= matches!(request, Request::Leave);
         if is_operation(request) {
@@ -67,6 +80,9 @@ impl Checker for Figures {
 
     fn changed(&mut self, cluster: &Cluster, past: &Past, page: &Page, _: Option<&Page>) -> Verdict {
         let status = &page.status;
+        if is_edit_agreed(cluster, past) {
+            self.baseline = None;
+        }
         if status.lease.is_none() || past.force.is_some() {
             return Ok(());
         }
@@ -85,7 +101,10 @@ impl Checker for Figures {
     }
 
     fn inspect(&mut self, cluster: &Cluster, past: &Past) -> Verdict {
-        let Some(quiet) = past.quiet.as_ref().filter(|_| self.undecided.is_empty()) else { return Ok(()) };
+        let Some(quiet) = past.quiet.as_ref().filter(|_| self.undecided.is_empty() && !is_edit_agreed(cluster, past))
+        else {
+            return Ok(());
+        };
         if self.baseline.as_ref().is_none_or(|base| base.taken_from != quiet.since) {
             let (ring, rules) = (quiet.ring, quiet.rules.clone());
             let mut base = Baseline { taken_from: quiet.since, ring, most: rules.expected(), rules, returned: vec![] };

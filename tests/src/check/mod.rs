@@ -2,6 +2,8 @@
 
 mod answers;
 mod attributes;
+mod divergence;
+mod edits;
 mod figures;
 mod leader;
 mod ledger;
@@ -11,6 +13,7 @@ mod past;
 mod progress;
 mod rules;
 mod split_brain;
+mod unknowable;
 mod voters;
 
 use std::fmt;
@@ -22,6 +25,7 @@ pub use self::ledger::Ledger;
 pub use self::past::Past;
 pub use self::progress::settling_time;
 pub use self::rules::Rules;
+pub use self::unknowable::{Blindness, listening_time};
 use crate::Time;
 use crate::world::{Action, Cluster, Page};
 
@@ -75,8 +79,11 @@ trait Checker {
     }
 }
 
+const UNCONDITIONAL: usize = 2;
+
 pub struct Checks {
     pub past: Past,
+    /// The first `UNCONDITIONAL` hold even after something that no daemon can know.
     checkers: Vec<Box<dyn Checker>>,
     /// The steps taken since the last inspection.
     steps: u64,
@@ -85,14 +92,15 @@ pub struct Checks {
 impl Checks {
     pub fn new(cluster: &Cluster) -> Self {
         let checkers: Vec<Box<dyn Checker>> = vec![
-            Box::new(split_brain::NoSplitBrain::new(cluster)),
+            Box::new(answers::Answers::default()),
+            Box::new(divergence::LossIsTold::default()),
+            Box::new(split_brain::NoSplitBrain::default()),
             Box::new(no_gap::NoGap::default()),
             Box::new(progress::Progress::default()),
             Box::new(leader::OneLeader::default()),
             Box::new(figures::Figures::default()),
             Box::new(attributes::Attributes::default()),
             Box::new(voters::Voters::default()),
-            Box::new(answers::Answers::default()),
         ];
         Self { past: Past::new(cluster), checkers, steps: 0 }
     }
@@ -116,7 +124,7 @@ impl Checks {
     }
 
     pub(crate) fn ended(&mut self, cluster: &Cluster, id: NodeId) {
-        self.past.disturbed = cluster.now;
+        self.past.ended(cluster, id);
         self.checkers.iter_mut().for_each(|checker| checker.ended(cluster, &self.past, id));
     }
 
@@ -137,7 +145,12 @@ impl Checks {
         match &cluster.hosts[id].page {
             Some(page) if !previous.is_some_and(|previous| page.renews(previous, cluster.now)) => {
                 self.past.changed = cluster.now;
-                self.past.published(&page.status);
+                let is_new_ring = previous.is_none_or(|previous| previous.status.ring.id != page.status.ring.id);
+                if is_new_ring && self.checkers.len() > UNCONDITIONAL && self.past.is_deceived_by(cluster, page)? {
+                    self.conclude()?;
+                    self.checkers.truncate(UNCONDITIONAL);
+                }
+                self.past.published(cluster, &page.status);
                 self.each(|checker, past| checker.changed(cluster, past, page, previous))
             }
             _ => Ok(()),

@@ -166,7 +166,6 @@ impl Checker for NoGap {
             && !is_excused
             && self.outvoted.get(&id).is_none_or(|until| cluster.now > *until)
             && !is_outvoted(cluster, id)
-            && past.force.is_none()
             && Rules::surely_pass(cluster, &survivors)
         {
             let (survivors, status) = (spans(survivors), describe_status(&page.status));

@@ -3,8 +3,10 @@
 use quorum::{Event, Request, RequestId, Status};
 use totem::{NodeId, RingSeq};
 
-use super::Rules;
-use crate::world::{Action, Cluster, DiskHealth};
+use super::edits::Edits;
+use super::unknowable::{Blindness, Unknowable};
+use super::{Rules, Verdict};
+use crate::world::{Action, Cluster, DiskHealth, Page};
 use crate::{PerNode, Time};
 
 /// A force is in effect, and the nodes that it left out have yet to return.
@@ -39,8 +41,16 @@ pub struct Past {
     /// A scenario has waived G1 and G4.
     pub split_brain_allowed: bool,
     pub force: Option<Force>,
-    /// Rises when a force begins and ends: ring sequences and terms are not comparable across that.
-    pub era: u32,
+    /// How often force was asked for.
+    pub forces: u32,
+    /// Some host's state was put back from a backup, or moved.
+    pub restored: bool,
+    /// A ring has passed on the strength of something that no daemon can know.
+    pub deceived: Option<Blindness>,
+    pub(super) unknowable: Unknowable,
+    pub edits: Edits,
+    /// For a host whose clock has stood still: until when it may count on promises that have ended.
+    stale_until: PerNode<Option<Time>>,
     /// As of the last inspection.
     pub quiet: Option<Quiet>,
     two_node: bool,
@@ -49,6 +59,11 @@ pub struct Past {
 /// Whether it may change the voters, the options, the ring or the key.
 pub fn is_operation(request: &Request) -> bool {
     !matches!(request, Request::Get { .. } | Request::List { .. } | Request::Write(_))
+}
+
+/// How often force had been used on the record under which that claim of quorum is made.
+pub fn epoch(status: &Status) -> u64 {
+    status.lease.map_or(0, |lease| lease.term >> 32)
 }
 
 impl Past {
@@ -61,7 +76,12 @@ impl Past {
             operated: false,
             split_brain_allowed: false,
             force: None,
-            era: 0,
+            forces: 0,
+            restored: false,
+            deceived: None,
+            unknowable: Unknowable::default(),
+            edits: Edits::new(cluster.network.layout.hosts),
+            stale_until: PerNode::new(cluster.network.layout.hosts, |_| None),
             quiet: None,
             two_node: false,
         }
@@ -70,8 +90,58 @@ impl Past {
     /// Whether G1 and G4 do not cover a claim of quorum.
     pub fn waives(&self, status: &Status) -> bool {
         let by_two_node = self.two_node && status.quorum == 1;
-        let by_force = self.force.as_ref().is_some_and(|force| status.ring.ids().any(|id| !force.side.contains(&id)));
-        self.split_brain_allowed || by_two_node || by_force
+        self.split_brain_allowed || by_two_node || self.stale_until[status.node_id].is_some()
+    }
+
+    /// Whether G6 covers what this node says just now.
+    pub fn covers(&self, id: NodeId) -> bool {
+        self.force.as_ref().is_none_or(|force| force.acknowledged && force.side.contains(&id))
+    }
+
+    /// Once all are back after a force. A forced record may have been wiped before the others adopted it.
+    pub(super) fn surviving_epoch(&self, cluster: &Cluster) -> Option<u64> {
+        let member = self.quiet.as_ref().filter(|_| self.force.is_none() && self.forces > 0)?.members.first()?;
+        cluster.hosts[*member].quorate(cluster.now).map(|page| epoch(&page.status))
+    }
+
+    pub fn may_read_stale(&self, id: NodeId) -> bool {
+        self.stale_until[id].is_some()
+    }
+
+    pub fn has_cluster_existed(&self) -> bool {
+        self.unknowable.has_cluster_existed()
+    }
+
+    pub fn is_force_notice(&self, event: &Event) -> bool {
+        matches!(event, Event::Notice { text, .. } if text.starts_with("quorum was forced"))
+    }
+
+    pub(crate) fn about_to(&mut self, cluster: &Cluster, action: &Action) {
+        self.unknowable.about_to(cluster, action);
+        if let Action::Edit(id, file) = action {
+            self.edits.about_to_edit(cluster, &cluster.hosts[*id], file);
+        }
+    }
+
+    pub(super) fn is_deceived_by(&mut self, cluster: &Cluster, page: &Page) -> Verdict<bool> {
+        if !self.split_brain_allowed {
+            self.deceived = self.unknowable.deceives(cluster, cluster.now - self.disturbed, page)?;
+        }
+        Ok(self.deceived.is_some())
+    }
+
+    fn note_running(&mut self, cluster: &Cluster, id: NodeId) {
+        let longest_claim = (cluster.timeout + cluster.grace) * 102 / 100;
+        self.stale_until[id].iter_mut().for_each(|until| *until = (*until).min(cluster.now + longest_claim));
+    }
+
+    fn forget_stale_claims(&mut self, now: Time) {
+        self.stale_until.iter_mut().for_each(|until| *until = until.filter(|until| now < *until));
+    }
+
+    pub(super) fn ended(&mut self, cluster: &Cluster, id: NodeId) {
+        self.disturbed = cluster.now;
+        self.note_running(cluster, id);
     }
 
     pub(super) fn acted(&mut self, cluster: &Cluster, action: &Action) {
@@ -82,6 +152,16 @@ impl Past {
                 self.force.iter_mut().for_each(|force| force.pending &= force.by != id);
             }
             Action::Wipe(id) | Action::Reset(id) => self.state_lost |= cluster.hosts[id].runs > 0,
+            Action::Restore(id, _) => {
+                (self.restored, self.state_lost) = (true, self.state_lost || !cluster.hosts[id].disk.is_founded());
+                self.edits.note_restore(id, cluster.hosts[id].node_id());
+            }
+            Action::Edit(id, _) => {
+                self.two_node |= cluster.hosts[id].file.options.two_node;
+                self.operated |= cluster.hosts[id].disk.is_founded();
+            }
+            Action::StopClock(id) => self.stale_until[id] = Some(Time::MAX),
+            Action::Resume(id) => self.note_running(cluster, id),
             _ => {}
         }
     }
@@ -96,7 +176,7 @@ impl Past {
                 let ring = cluster.hosts[id].page.iter().flat_map(|page| page.status.ring.ids());
                 let side = ring.filter(|&other| other == id || !cluster.network.is_severed(id, other)).collect();
                 self.force = Some(Force { side, by: id, request: number, pending: true, acknowledged: false });
-                self.era += 1;
+                self.forces += 1;
             }
             _ => {}
         }
@@ -111,7 +191,7 @@ impl Past {
                 }
             }
             // The force takes effect once the ring has lost those that are absent.
-            Event::Notice { text, .. } if text.starts_with("quorum was forced") => {
+            _ if self.is_force_notice(event) => {
                 let side = cluster.hosts[id].page.iter().flat_map(|page| page.status.ring.ids());
                 self.force.iter_mut().for_each(|force| (force.side, force.pending) = (side.clone().collect(), false));
             }
@@ -125,7 +205,11 @@ impl Past {
     }
 
     /// A forced ring may be published before its notice.
-    pub(super) fn published(&mut self, status: &Status) {
+    pub(super) fn published(&mut self, cluster: &Cluster, status: &Status) {
+        self.forget_stale_claims(cluster.now);
+        if status.lease.is_some() {
+            self.unknowable.note_quorum();
+        }
         if let Some(force) =
             self.force.as_mut().filter(|force| force.by == status.node_id && force.pending && status.lease.is_some())
         {
@@ -144,10 +228,15 @@ impl Past {
         } else if self.quiet.as_ref().is_none_or(|quiet| quiet.since != since) {
             self.quiet = self.find_quiet(cluster, since);
         }
-        let Some(quiet) = self.quiet.as_ref().filter(|_| self.force.is_some()) else { return };
+        self.forget_stale_claims(cluster.now);
+        let Some(quiet) = &self.quiet else { return };
+        quiet.members.iter().for_each(|&id| self.edits.note_quiet(&cluster.hosts[id], &quiet.rules));
+        if cluster.has_backups {
+            self.unknowable.note_quiet(cluster, quiet.since, &quiet.members);
+        }
         let is_back = |id| quiet.members.contains(&id) && cluster.hosts[id].disk.health == DiskHealth::Fine;
-        if cluster.hosts.iter().all(|host| is_back(host.id) || host.runs == 0) {
-            (self.force, self.era) = (None, self.era + 1);
+        if cluster.hosts.iter().all(|host| is_back(host.id) || host.disk.bytes().is_none() || host.runs == 0) {
+            self.force = None;
         }
     }
 

@@ -3,26 +3,30 @@
 use quorum::{Event, Obstacle};
 use totem::NodeId;
 
+use super::unknowable::listening_time;
 use super::{Checker, Past, Rules, Verdict, fail};
 use crate::timeline::{Seconds, describe_status};
 use crate::world::{Cluster, DiskHealth, Host};
 use crate::{Time, spans};
 
-/// The wait after a start, the wait for promises, and time to gather.
-fn forming_time(cluster: &Cluster) -> Time {
-    5 * cluster.timeout + 2 * cluster.grace + 20 * (cluster.network.round_trip() + cluster.sync)
+/// The wait after a start, the wait for promises, and time to gather. Blank and restored nodes listen first.
+fn forming_time(cluster: &Cluster, past: &Past) -> Time {
+    let may_listen = past.restored || past.state_lost || !past.has_cluster_existed();
+    let waits = 3 * cluster.timeout + if may_listen { listening_time(cluster) * 102 / 100 } else { 0 };
+    waits.max(5 * cluster.timeout) + 2 * cluster.grace + 20 * (cluster.network.round_trip() + cluster.sync)
 }
 
 /// How long after the last disturbance rings may still change.
 pub fn settling_time(cluster: &Cluster, past: &Past) -> Time {
     let recently = past.disturbed.saturating_sub(61 * cluster.timeout);
     let may_back_off = past.drops.iter().any(|[third_last, ..]| third_last.is_some_and(|at| at >= recently));
-    forming_time(cluster) + if may_back_off { 9 * cluster.timeout } else { cluster.timeout }
+    forming_time(cluster, past) + if may_back_off { 9 * cluster.timeout } else { cluster.timeout }
 }
 
-/// Random loss, random delay and sick disks are faults that never stay the same.
+/// Random loss, random delay and sick disks are faults that never stay the same. Nor do two daemons with one id.
 fn is_steady(cluster: &Cluster) -> bool {
-    let is_fitful = |host: &Host| cluster.network.is_noisy(host.id) || host.disk.health != DiskHealth::Fine;
+    let is_fitful =
+        |host: &Host| cluster.network.is_noisy(host.id) || host.disk.health != DiskHealth::Fine || host.is_twin();
     !cluster.hosts.iter().any(|host| host.is_up() && is_fitful(host))
 }
 
@@ -65,7 +69,12 @@ fn deserves_quorum(cluster: &Cluster, past: &Past, reach: &[NodeId]) -> bool {
             2 * votes > expected && (whole || !options.wait_for_all.unwrap_or(options.two_node))
         };
         let is_first = !past.state_lost && !cluster.hosts.iter().any(|host| host.disk.is_founded());
-        return is_first && votes > 0 && founders().all(passes);
+        let has_permit = founders().any(|host| host.report(cluster.now).is_some_and(|report| report.permit));
+        let is_whole = |host: &Host| {
+            host.file.listed.as_ref().map_or(votes >= host.file.expected_votes(), |listed| listed.iter().eq(reach))
+        };
+        let may_found = has_permit || hosts().all(is_whole);
+        return is_first && !past.operated && may_found && votes > 0 && founders().all(passes);
     }
     let is_everyone = cluster.hosts.iter().all(|host| {
         reach.contains(&host.id) || host.disk.load().is_ok_and(|stored| stored.is_removed() || host.runs == 0)
@@ -73,7 +82,13 @@ fn deserves_quorum(cluster: &Cluster, past: &Past, reach: &[NodeId]) -> bool {
     let was_quorate = hosts().any(|host| host.daemon.as_ref().is_some_and(|daemon| daemon.was_quorate));
     Rules::held_by(cluster, holders.iter().copied()).iter().all(|rules| {
         let is_whole = rules.sides.iter().all(|side| side.votes.keys().all(|id| reach.contains(id)));
-        let passes = (is_everyone && !past.state_lost) || rules.passes(&holders);
+        let is_intact =
+            |id: &NodeId| rules.binds(&cluster.hosts[*id]) && !past.unknowable.is_behind(cluster, &cluster.hosts[*id]);
+        let intact: Vec<NodeId> = holders.iter().copied().filter(is_intact).collect();
+        // Restored nodes wait for every node that a file lists.
+        let is_listed = |id: &NodeId| reach.contains(id) && rules.lists(*id);
+        let awaits_more = past.restored && !hosts().all(|host| host.file.listed.iter().flatten().all(is_listed));
+        let passes = (is_everyone && !past.state_lost && !awaits_more) || rules.passes(&intact);
         passes && (!rules.wait_for_all || was_quorate || is_whole)
     })
 }
@@ -151,7 +166,7 @@ fn judge_rings(cluster: &Cluster, past: &Past) -> Verdict {
         let lacks_state = |&id: &NodeId| {
             cluster.hosts[id]
                 .report(cluster.now)
-                .is_some_and(|report| matches!(report.obstacle, Some(Obstacle::NoState(_))))
+                .is_some_and(|report| matches!(report.obstacle, Some(Obstacle::NoState(_) | Obstacle::Restored(_))))
         };
         if past.force.is_some() && (island.iter().any(lacks_state) || !Rules::surely_pass(cluster, &island)) {
             continue;
@@ -191,7 +206,7 @@ impl Checker for Progress {
         if calm > 2 * cluster.timeout && self.led_after != Some(past.disturbed) && has_leader(cluster) {
             self.led_after = Some(past.disturbed);
         }
-        if calm < forming_time(cluster) || self.rings_judged == state || !is_steady(cluster) {
+        if calm < forming_time(cluster, past) || self.rings_judged == state || !is_steady(cluster) {
             return Ok(());
         }
         // A ring that has formed may give way to a better one, for as long as rings may change.

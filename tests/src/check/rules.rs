@@ -59,6 +59,13 @@ impl Rules {
         expected(&self.sides[0])
     }
 
+    /// Whether that host runs on the disk that is bound to its id.
+    pub fn binds(&self, host: &Host) -> bool {
+        let disk = host.daemon.as_ref().map(|daemon| daemon.node.disk());
+        let is_bound = |side: &Seats| !side.votes.contains_key(&host.id) || side.disks.get(&host.id).copied() == disk;
+        self.sides.iter().all(is_bound)
+    }
+
     pub fn lists(&self, id: NodeId) -> bool {
         self.listed.contains_key(&id)
     }

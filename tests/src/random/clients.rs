@@ -42,7 +42,7 @@ impl Director<'_> {
         self.collect_answers();
         self.use_groups()?;
         if self.rng.percent(self.clients.holders) {
-            let (id, of_leadership) = (self.any_host(), self.rng.bool());
+            let (id, of_leadership) = (self.pick(|_| true).expect("there are hosts"), self.rng.bool());
             let takes = self.rng.weighted(&[(1, 0), (1, self.timeout / 4), (2, self.timeout * 10)]);
             if self.world.cluster.hosts[id].holders.iter().filter(|holder| holder.ends > self.world.now()).count() < 2 {
                 let limit =

@@ -1,13 +1,11 @@
 //! The faults that a schedule draws from, and their repair.
 
-use std::rc::Rc;
 use std::time::Duration;
 
 use totem::NodeId;
 
 use super::{Dice, Director};
 use crate::check::Verdict;
-use crate::setup::File;
 use crate::world::{Action, DiskHealth, EVERY_LINK, Host, NetworkFault, Noise};
 
 #[derive(Clone, Copy, Debug)]
@@ -32,6 +30,11 @@ pub enum Fault {
     Switch,
     Disk,
     Wipe,
+    BackUp,
+    Restore,
+    MoveState,
+    UseIdTwice,
+    StopClock,
     Renumber,
     Repair,
 }
@@ -53,7 +56,7 @@ pub enum Strike {
 }
 
 impl Fault {
-    pub const WEIGHTS: [(u32, Self); 20] = [
+    pub const WEIGHTS: [(u32, Self); 25] = [
         (8, Self::Crash),
         (3, Self::CrashMany),
         (6, Self::Restart),
@@ -73,6 +76,11 @@ impl Fault {
         (1, Self::Switch),
         (4, Self::Disk),
         (3, Self::Wipe),
+        (2, Self::BackUp),
+        (3, Self::Restore),
+        (1, Self::MoveState),
+        (2, Self::UseIdTwice),
+        (2, Self::StopClock),
         (1, Self::Renumber),
     ];
 }
@@ -146,7 +154,17 @@ impl Director<'_> {
                 let health = self.rng.weighted(&[(1, slow), (1, DiskHealth::Failing), (1, DiskHealth::Hung)]);
                 self.world.apply(Action::Disk(id, health))
             }
-            Fault::Wipe => self.wipe(id),
+            Fault::Wipe => self.rebuild(id),
+            Fault::BackUp => {
+                self.own_hosts().for_each(|id| self.back_up(id));
+                Ok(())
+            }
+            Fault::Restore if self.rng.percent(85) => self.restore(id),
+            Fault::Restore => self.own_hosts().try_for_each(|id| self.restore(id)),
+            Fault::MoveState if self.rng.bool() => self.move_state(&[id]),
+            Fault::MoveState => self.move_state(&Vec::from_iter(self.own_hosts())),
+            Fault::UseIdTwice => self.use_id_twice(id),
+            Fault::StopClock => self.stop_clock(id),
             Fault::Renumber => self.renumber(),
             Fault::Repair => self.repair_something(),
         }
@@ -191,7 +209,7 @@ impl Director<'_> {
         self.pass_timeouts(1, 2)
     }
 
-    fn restart(&mut self, id: NodeId) -> Verdict {
+    pub(super) fn restart(&mut self, id: NodeId) -> Verdict {
         self.crash(id)?;
         self.start(id)
     }
@@ -204,7 +222,7 @@ impl Director<'_> {
             host.is_up() && host.page.as_ref().is_some_and(chief)
         };
         let found = if self.rng.percent(30) { self.pick(is_chief) } else { self.pick(|host| host.daemon.is_some()) };
-        found.unwrap_or_else(|| self.any_host())
+        found.filter(|id| Some(*id) != self.twin).unwrap_or_else(|| self.any_host())
     }
 
     fn some_hosts(&mut self) -> Vec<NodeId> {
@@ -215,7 +233,7 @@ impl Director<'_> {
         self.world.cluster.hosts.ids().filter(|id| !ids.contains(id)).collect()
     }
 
-    fn crash(&mut self, id: NodeId) -> Verdict {
+    pub(super) fn crash(&mut self, id: NodeId) -> Verdict {
         self.world.apply(if self.rng.percent(70) { Action::Kill(id) } else { Action::PowerOff(id) })
     }
 
@@ -223,6 +241,7 @@ impl Director<'_> {
     pub(super) fn start(&mut self, id: NodeId) -> Verdict {
         let host = &self.world.cluster.hosts[id];
         let is_wanted = id.get() as usize <= self.founders || host.runs > 0 || self.world.checks.past.operated;
+        let is_wanted = if Some(id) == self.twin { host.is_twin() } else { is_wanted };
         if is_wanted && host.daemon.is_none() { self.world.apply(Action::Start(id)) } else { Ok(()) }
     }
 
@@ -237,6 +256,13 @@ impl Director<'_> {
         let sides = vec![self.others(&side), side];
         let afresh = self.rng.percent(75);
         self.network(if afresh { NetworkFault::Resplit(sides) } else { NetworkFault::Split(sides) })
+    }
+
+    pub(super) fn split_between(&mut self, one: NodeId, other: NodeId) -> Verdict {
+        let mut side = self.some_hosts();
+        side.retain(|id| ![one, other].contains(id));
+        side.push(one);
+        self.network(NetworkFault::Resplit(vec![self.others(&side), side]))
     }
 
     fn tangle(&mut self) -> Verdict {
@@ -255,32 +281,6 @@ impl Director<'_> {
     fn add_noise(&mut self, id: NodeId, noise: Noise) -> Verdict {
         let ids = if self.rng.percent(60) { vec![id] } else { self.others(&[]) };
         self.network(NetworkFault::Noise(ids, noise))
-    }
-
-    /// Where the hosts without a record could found a second cluster, the operator uses `reset`, as the manual says.
-    pub(super) fn wipe(&mut self, id: NodeId) -> Verdict {
-        let hosts = &self.world.cluster.hosts;
-        if !hosts.iter().any(|host| host.id != id && host.disk.is_founded()) {
-            return Ok(());
-        }
-        let blank = hosts.iter().take(self.founders).filter(|host| host.id == id || !host.disk.is_founded());
-        let votes: u32 = blank.map(|host| self.founding.votes_of(host.id)).sum();
-        let could_found = 2 * votes >= self.founding.expected_votes() || self.founding.options.two_node;
-        let own = hosts[id].file.clone();
-        self.crash(id)?;
-        if could_found || self.rng.percent(25) {
-            self.world.apply(Action::Reset(id))?;
-        } else {
-            let founder = id.get() as usize <= self.founders && self.rng.bool();
-            let file = if founder {
-                File { key: own.key.clone(), ..(*self.founding).clone() }
-            } else {
-                File { join_only: true, ..(*own).clone() }
-            };
-            self.world.edit(id, Rc::new(file));
-            self.world.apply(Action::Wipe(id))?;
-        }
-        if self.rng.bool() { self.start(id) } else { Ok(()) }
     }
 
     /// Nodes find each other again by their files, so those must be complete.
@@ -322,6 +322,7 @@ impl Director<'_> {
     }
 
     pub(super) fn repair_all(&mut self) -> Verdict {
+        self.retire_twin()?;
         self.repair_network()?;
         self.hand_out_key()?;
         self.world.cluster.hosts.ids().try_for_each(|id| self.repair_host(id))

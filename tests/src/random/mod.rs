@@ -1,5 +1,6 @@
 //! Random schedules: storms of faults and operations, with calms between them in which the cluster must recover.
 
+mod administration;
 mod clients;
 mod cluster;
 mod faults;
@@ -15,11 +16,11 @@ use totem::{Key, NodeId};
 use self::clients::Clients;
 use self::theme::{Move, Odds, Theme};
 use crate::Time;
-use crate::check::{Verdict, settling_time};
+use crate::check::{Verdict, listening_time, settling_time};
 use crate::setup::File;
 use crate::sweep::{Outcome, conduct};
 use crate::timeline::Detail;
-use crate::world::{Action, Cue, Host, NetworkFault, Point, Trap, World};
+use crate::world::{Action, Cue, Disk, Host, NetworkFault, Point, Trap, World};
 
 /// The least length of a run, in timeouts.
 const LENGTH: Time = 60;
@@ -50,6 +51,9 @@ struct Director<'a> {
     /// The founding file, and the hosts that it covers.
     founding: Rc<File>,
     founders: usize,
+    /// The last host, if it is kept for running under the ids of others.
+    twin: Option<NodeId>,
+    backups: Vec<(NodeId, Disk)>,
     timeout: Time,
     clients: Clients,
     /// The chance that groups are used, whenever clients have a turn.
@@ -68,9 +72,10 @@ pub fn play_prepared(seed: u64, detail: Detail, prepare: impl FnOnce(&mut World)
     // Neighbouring seeds of the generator give related draws.
     let mut rng = Rng::with_seed(Rng::with_seed(seed).u64(..));
     let theme = Theme::draw(&mut rng);
-    let spares = theme.spares(&mut rng);
+    let has_twin = theme.has_twin(&mut rng);
+    let spares = theme.spares(&mut rng) + usize::from(has_twin);
     let (layout, wire, file) = cluster::draw(&mut rng, theme, spares);
-    let mut world = World::new(rng.u64(..), layout.clone(), wire.clone(), file.clone(), detail).with_permits();
+    let mut world = World::new(rng.u64(..), layout.clone(), wire.clone(), file.clone(), detail);
     world.note(Detail::Story, None, || format!("seed {seed}: {theme:?} {layout:?} {wire:?} {file:?}"));
     let timeout = world.cluster.timeout;
     world.cluster.sync = timeout / rng.weighted(&[(2, 2_000), (2, 200), (1, 25)]);
@@ -79,8 +84,10 @@ pub fn play_prepared(seed: u64, detail: Detail, prepare: impl FnOnce(&mut World)
         let (odds, clients) = (theme.odds(&mut rng), Clients::draw(&mut rng));
         let messages = rng.weighted(&[(2, 0), (2, 25), (1, 70)]);
         let (founding, founders) = (Rc::new(file), layout.hosts - spares);
-        let (old_files, new_key) = (Vec::new(), None);
-        Director { world, rng, odds, founding, founders, timeout, clients, messages, old_files, new_key }.direct()
+        let (old_files, new_key, backups) = (Vec::new(), None, Vec::new());
+        let twin = has_twin.then(|| crate::node(layout.hosts));
+        Director { world, rng, odds, founding, founders, twin, backups, timeout, clients, messages, old_files, new_key }
+            .direct()
     })
 }
 
@@ -107,11 +114,12 @@ impl Director<'_> {
     }
 
     fn begin(&mut self) -> Verdict {
-        self.prepare_spares();
-        // Either node of such a pair may found alone, and a cluster is to be founded once.
-        let options = &self.founding.options;
-        let calmly = (options.two_node && options.wait_for_all == Some(false)) || self.rng.percent(60);
+        self.prepare_spares()?;
+        let calmly = self.rng.percent(60);
         let mut founders: Vec<NodeId> = self.world.cluster.hosts.ids().take(self.founders).collect();
+        self.rng.shuffle(&mut founders);
+        let permits = self.rng.weighted(&[(5, 1), (2, founders.len()), (2, 0)]);
+        self.world.apply_to(founders.iter().copied().take(permits), Action::Permit)?;
         self.rng.shuffle(&mut founders);
         for id in founders {
             if calmly {
@@ -121,7 +129,11 @@ impl Director<'_> {
                 self.with_trap(|director| director.world.apply(Action::Start(id)))?;
             }
         }
-        if calmly { self.pass_timeouts(2, 4) } else { Ok(()) }
+        if calmly {
+            self.world.run_for(if permits == 0 { listening_time(&self.world.cluster) } else { 0 })?;
+            self.pass_timeouts(2, 4)?;
+        }
+        Ok(())
     }
 
     fn make_move(&mut self) -> Verdict {
@@ -212,6 +224,12 @@ impl Director<'_> {
     }
 
     fn any_host(&mut self) -> NodeId {
-        crate::node(self.rng.usize(1..=self.world.cluster.network.layout.hosts))
+        crate::node(self.rng.usize(1..=self.own_hosts().count()))
+    }
+
+    /// The hosts that have ids of their own.
+    fn own_hosts(&self) -> impl Iterator<Item = NodeId> + Clone + use<> {
+        let twin = self.twin;
+        self.world.cluster.hosts.ids().filter(move |id| Some(*id) != twin)
     }
 }

@@ -24,6 +24,10 @@ pub enum Operation {
     ExpectedVotes,
     Reload,
     StaleFile,
+    /// Edits files, and restarts some of their hosts, together or in turn.
+    EditAndRestart,
+    StopIfOk,
+    Found,
     StepDown,
     Unblock,
     Force,
@@ -31,7 +35,7 @@ pub enum Operation {
 }
 
 impl Operation {
-    pub const WEIGHTS: [(u32, Self); 13] = [
+    pub const WEIGHTS: [(u32, Self); 16] = [
         (6, Self::Leave),
         (2, Self::CancelLeave),
         (8, Self::Add),
@@ -41,6 +45,9 @@ impl Operation {
         (5, Self::ExpectedVotes),
         (10, Self::Reload),
         (3, Self::StaleFile),
+        (6, Self::EditAndRestart),
+        (4, Self::StopIfOk),
+        (1, Self::Found),
         (5, Self::StepDown),
         (2, Self::Unblock),
         (1, Self::Force),
@@ -50,17 +57,18 @@ impl Operation {
 
 impl Director<'_> {
     /// A host that is to be added has a file that lists every host, and never founds.
-    pub(super) fn prepare_spares(&mut self) {
-        let ids = self.world.cluster.hosts.ids();
+    pub(super) fn prepare_spares(&mut self) -> Verdict {
+        let ids = self.own_hosts();
         let listed = self.founding.listed.as_ref().map(|_| ids.clone().collect());
         let file = Rc::new(File { listed, join_only: true, ..(*self.founding).clone() });
-        ids.skip(self.founders).for_each(|id| self.world.edit(id, file.clone()));
+        ids.skip(self.founders).try_for_each(|id| self.world.edit(id, file.clone()))
     }
 
     pub(super) fn operate(&mut self, operation: Operation) -> Verdict {
         let now = self.world.now();
-        let quorate = self.pick(|host| host.is_up() && host.quorate(now).is_some()).filter(|_| self.rng.percent(85));
-        let Some(mut asked) = quorate.or_else(|| self.pick(Host::is_up)) else { return Ok(()) };
+        let is_open = |host: &Host| host.is_up() && !host.is_twin();
+        let quorate = self.pick(|host| is_open(host) && host.quorate(now).is_some()).filter(|_| self.rng.percent(85));
+        let Some(mut asked) = quorate.or_else(|| self.pick(is_open)) else { return Ok(()) };
         let other = self.any_host();
         let request = match operation {
             Operation::Leave => Request::Leave,
@@ -84,7 +92,7 @@ impl Director<'_> {
                     Operation::Reload => Some(self.revise(asked)),
                     _ => self.rng.choice(&self.old_files).cloned(),
                 };
-                file.into_iter().for_each(|file| self.distribute(asked, &file));
+                file.into_iter().try_for_each(|file| self.distribute(asked, &file))?;
                 self.world.reload_request(asked, self.rng.percent(10), self.rng.bool())
             }
             Operation::StepDown => {
@@ -92,6 +100,9 @@ impl Director<'_> {
                 asked = self.pick(leads).unwrap_or(asked);
                 Request::StepDown
             }
+            Operation::EditAndRestart => return self.edit_and_restart(asked),
+            Operation::StopIfOk => return self.stop_if_ok(asked),
+            Operation::Found => Request::Found,
             Operation::Unblock => Request::Unblock,
             Operation::Force => return self.force(),
             Operation::RotateKey => {
@@ -104,10 +115,10 @@ impl Director<'_> {
     /// Hosts that missed a rotation need the new key in their file, and a restart.
     pub(super) fn hand_out_key(&mut self) -> Verdict {
         let Some(key) = self.new_key.take() else { return Ok(()) };
-        for id in self.world.cluster.hosts.ids() {
+        for id in self.own_hosts() {
             let host = &self.world.cluster.hosts[id];
             let missed_it = host.report(self.world.now()).is_some_and(|report| report.key != key.id());
-            self.world.edit(id, Rc::new(File { key: key.clone(), ..(*host.file).clone() }));
+            self.world.edit(id, Rc::new(File { key: key.clone(), ..(*host.file).clone() }))?;
             if missed_it {
                 self.world.apply(Action::Start(id))?;
             }
@@ -129,7 +140,9 @@ impl Director<'_> {
     /// Adds a spare host, or one that was removed, after a reset.
     fn add(&mut self, asked: NodeId) -> Verdict {
         let Some(report) = self.world.cluster.hosts[asked].report(self.world.now()) else { return Ok(()) };
-        let is_new = |host: &Host| !report.nodes.iter().any(|node| node.id == host.id && node.listed);
+        let twin = self.twin;
+        let is_new =
+            |host: &Host| Some(host.id) != twin && !report.nodes.iter().any(|node| node.id == host.id && node.listed);
         let id = self.pick(is_new).unwrap_or(asked);
         let host = &self.world.cluster.hosts[id];
         let spec = host.file.spec(id, &self.world.cluster.network.layout);
@@ -143,7 +156,8 @@ impl Director<'_> {
     /// Forces one side at a time, to the votes that it has.
     fn force(&mut self) -> Verdict {
         let now = self.world.now();
-        let stuck = self.pick(|host| host.is_up() && host.quorate(now).is_none() && host.disk.is_founded());
+        let stuck =
+            self.pick(|host| host.is_up() && !host.is_twin() && host.quorate(now).is_none() && host.disk.is_founded());
         let Some(id) = stuck.filter(|_| self.world.checks.past.force.is_none()) else { return Ok(()) };
         let votes = self.world.cluster.hosts[id].status(now).map_or(1, |status| status.total_votes.max(1));
         self.clients.change_keys();
@@ -182,15 +196,29 @@ impl Director<'_> {
         Rc::new(file)
     }
 
-    /// Puts a file on one host and some others. Only hosts that hold a record get it: founders' files must agree.
-    fn distribute(&mut self, first: NodeId, file: &File) {
-        let share = self.rng.weighted(&[(1, 0), (1, 50), (2, 100)]);
-        for id in self.world.cluster.hosts.ids() {
-            let host = &self.world.cluster.hosts[id];
-            if (id == first || self.rng.percent(share)) && file.covers(id) && host.disk.is_founded() {
-                let file = File { join_only: host.file.join_only, key: host.file.key.clone(), ..file.clone() };
-                self.world.edit(id, Rc::new(file));
+    fn edit_and_restart(&mut self, first: NodeId) -> Verdict {
+        let file = self.revise(first);
+        self.distribute(first, &file)?;
+        let (share, in_turn) = (self.rng.weighted(&[(1, 50), (3, 100)]), self.rng.bool());
+        for id in self.own_hosts() {
+            if self.rng.percent(share) {
+                self.restart(id)?;
+                self.pass_timeouts(0, if in_turn { 3 } else { 1 })?;
             }
         }
+        Ok(())
+    }
+
+    /// Puts a file on one host and some others.
+    fn distribute(&mut self, first: NodeId, file: &File) -> Verdict {
+        let share = self.rng.weighted(&[(1, 0), (1, 50), (2, 100)]);
+        for id in self.own_hosts() {
+            let host = &self.world.cluster.hosts[id];
+            if (id == first || self.rng.percent(share)) && file.covers(id) {
+                let file = File { join_only: host.file.join_only, key: host.file.key.clone(), ..file.clone() };
+                self.world.edit(id, Rc::new(file))?;
+            }
+        }
+        Ok(())
     }
 }

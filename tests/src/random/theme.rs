@@ -19,6 +19,8 @@ pub enum Theme {
     Reach,
     /// Nodes that freeze between two packets.
     Stalls,
+    /// Hosts that are rebuilt, restored and cloned, and files that are edited, among splits.
+    Administration,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -59,9 +61,10 @@ const ANY_STRIKE: &[(u32, Strike)] = &[
 impl Theme {
     pub fn draw(rng: &mut Rng) -> Self {
         rng.weighted(&[
-            (32, Self::Faults),
-            (38, Self::Operations),
-            (23, Self::Records),
+            (26, Self::Faults),
+            (32, Self::Operations),
+            (20, Self::Records),
+            (15, Self::Administration),
             (3, Self::Reach),
             (4, Self::Stalls),
         ])
@@ -74,6 +77,7 @@ impl Theme {
         rng.weighted(match self {
             Self::Faults | Self::Operations => &usual,
             Self::Records => &[(1, 2), (16, 3), (2, 4), (1, 5)],
+            Self::Administration => &[(1, 1), (3, 2), (12, 3), (3, 4), (2, 5)],
             Self::Reach => &[(4, 4), (2, 5), (3, 6)],
             Self::Stalls => &[(1, 3)],
         })
@@ -84,6 +88,14 @@ impl Theme {
         if self == Self::Operations { rng.weighted(&[(12, 0), (6, 1), (1, 2)]) } else { 0 }
     }
 
+    pub fn has_twin(self, rng: &mut Rng) -> bool {
+        match self {
+            Self::Faults | Self::Operations => rng.percent(15),
+            Self::Administration => rng.percent(60),
+            Self::Records | Self::Reach | Self::Stalls => false,
+        }
+    }
+
     /// Each seed leaves some moves out and favours others, so that rare combinations are not drowned by common ones.
     pub fn odds(self, rng: &mut Rng) -> Odds {
         let (faults, operations): (&[_], &[_]) = match self {
@@ -92,6 +104,30 @@ impl Theme {
             Self::Records => (
                 &[(8, Fault::Depose), (6, Fault::Split), (2, Fault::Restart), (2, Fault::Disk), (3, Fault::Wipe)],
                 &[(12, Operation::Crown), (4, Operation::Votes), (3, Operation::ExpectedVotes), (1, Operation::Remove)],
+            ),
+            Self::Administration => (
+                &[
+                    (6, Fault::Split),
+                    (5, Fault::Crash),
+                    (2, Fault::CrashMany),
+                    (2, Fault::Disk),
+                    (5, Fault::Wipe),
+                    (4, Fault::BackUp),
+                    (6, Fault::Restore),
+                    (2, Fault::MoveState),
+                    (6, Fault::UseIdTwice),
+                    (3, Fault::StopClock),
+                ],
+                &[
+                    (4, Operation::EditAndRestart),
+                    (2, Operation::Reload),
+                    (1, Operation::StaleFile),
+                    (3, Operation::Votes),
+                    (1, Operation::Remove),
+                    (1, Operation::Add),
+                    (3, Operation::StopIfOk),
+                    (1, Operation::Force),
+                ],
             ),
             Self::Reach => (&[(12, Fault::Tangle), (1, Fault::Restart), (1, Fault::CutOneWay)], &[]),
             Self::Stalls => (&[(3, Fault::Stall), (3, Fault::Delay), (1, Fault::Loss), (1, Fault::Isolate)], &[]),
@@ -106,7 +142,7 @@ impl Theme {
         let traps = rng.weighted(&[(1, 0), (2, 25), (2, 70)]);
         let usual = Odds { moves, traps, cues: ANY_CUE, strikes: ANY_STRIKE };
         match self {
-            Self::Faults | Self::Operations => usual,
+            Self::Faults | Self::Operations | Self::Administration => usual,
             Self::Records => Odds {
                 traps: rng.weighted(&[(1, 30), (2, 85)]),
                 cues: &[(8, Cue::ChangesSeats), (1, Cue::StartsWrite), (1, Cue::FinishesWrite)],

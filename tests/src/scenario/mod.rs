@@ -117,8 +117,7 @@ impl Player<'_> {
                 if !self.setups[id].change(line)? {
                     return unreadable(&line.join(" "));
                 }
-                self.world.edit(id, Rc::new(self.setups[id].file()));
-                Ok(())
+                self.world.edit(id, Rc::new(self.setups[id].file()))
             }),
             ["reload", nodes] => ids(nodes)?
                 .into_iter()

@@ -4,12 +4,12 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use quorum::{Node, Request, RequestId, Seed};
-use totem::NodeId;
+use totem::{Incarnation, NodeId};
 
 use super::agenda::Due;
 use super::clock::Clock;
 use super::host::{Daemon, Holder, Input};
-use super::{DiskHealth, NetworkFault, World};
+use super::{Disk, DiskHealth, NetworkFault, World};
 use crate::check::{Verdict, fail};
 use crate::setup::File;
 use crate::timeline::{Detail, debug, describe_request};
@@ -26,6 +26,8 @@ pub enum Action {
     /// The machine dies, and its clock starts afresh.
     PowerOff(NodeId),
     Pause(NodeId),
+    /// Pauses the whole machine, with its clock, until `Resume`.
+    StopClock(NodeId),
     Resume(NodeId),
     /// Empties the state folder of a host whose daemon is down.
     Wipe(NodeId),
@@ -33,17 +35,28 @@ pub enum Action {
     Reset(NodeId),
     /// `quorumctl found --state-dir` there.
     Permit(NodeId),
+    /// Puts this in place of the state there.
+    Restore(NodeId, Rc<Disk>),
+    /// Rewrites a host's file. A running daemon sees it soon, but does not load it.
+    Edit(NodeId, Rc<File>),
     Disk(NodeId, DiskHealth),
     Network(NetworkFault),
 }
 
 impl World {
     pub fn apply(&mut self, action: Action) -> Verdict {
-        self.note(Detail::Story, None, || debug(&action));
+        if let Action::Wipe(id) | Action::Reset(id) | Action::Permit(id) | Action::Restore(id, _) = action
+            && self.cluster.hosts[id].daemon.is_some()
+        {
+            return Ok(());
+        }
+        self.note(if let Action::Edit(..) = action { Detail::Reasons } else { Detail::Story }, None, || debug(&action));
+        self.checks.past.about_to(&self.cluster, &action);
         let repairs = matches!(
             action,
             Action::Start(_)
                 | Action::Permit(_)
+                | Action::Edit(..)
                 | Action::Resume(_)
                 | Action::Disk(_, DiskHealth::Fine)
                 | Action::Network(NetworkFault::Heal | NetworkFault::InterfaceUp(..))
@@ -59,9 +72,27 @@ impl World {
                 (host.page, host.holders, host.clock) = (None, Vec::new(), Clock::draw(&mut self.rng, now));
             }
             Action::Pause(id) => self.cluster.hosts[id].daemon.iter_mut().for_each(|daemon| daemon.paused = true),
-            Action::Resume(_) => {}
-            Action::Wipe(id) | Action::Reset(id) | Action::Permit(id) if self.cluster.hosts[id].daemon.is_some() => {
-                return Ok(());
+            Action::StopClock(id) => {
+                let host = &mut self.cluster.hosts[id];
+                let Some(daemon) = host.daemon.as_mut() else { return Ok(()) };
+                daemon.paused = true;
+                host.clock_stopped_at.get_or_insert(now);
+            }
+            Action::Resume(id) => {
+                let host = &mut self.cluster.hosts[id];
+                if let Some(since) = host.clock_stopped_at.take() {
+                    host.clock.lose(now - since);
+                    if let Some(page) = &mut host.page {
+                        page.until = page.status.lease.map_or(0, |lease| host.clock.when(lease.until));
+                    }
+                }
+            }
+            Action::Restore(id, ref backup) => self.cluster.hosts[id].disk.restore(backup),
+            Action::Edit(id, ref file) => {
+                self.cluster.timeout = self.cluster.timeout.max(nanos(file.options.token_timeout));
+                self.cluster.grace = self.cluster.grace.max(nanos(file.options.stop_grace));
+                self.cluster.hosts[id].file = file.clone();
+                self.agenda.add(now + self.rng.u64(..=self.cluster.timeout / 20), Due::File(id));
             }
             Action::Wipe(id) => self.cluster.hosts[id].disk.wipe(),
             Action::Reset(id) => self.cluster.hosts[id].disk.reset(),
@@ -95,18 +126,18 @@ impl World {
         self.deliver(id, Input::ClockStopped(lost))
     }
 
-    /// Rewrites a host's file.
-    pub fn edit(&mut self, id: NodeId, file: Rc<File>) {
-        self.note(Detail::Reasons, Some(id), || format!("has {file:?}"));
-        self.cluster.timeout = self.cluster.timeout.max(nanos(file.options.token_timeout));
-        self.cluster.grace = self.cluster.grace.max(nanos(file.options.stop_grace));
-        self.cluster.hosts[id].file = file;
+    pub fn edit(&mut self, id: NodeId, file: Rc<File>) -> Verdict {
+        self.apply(Action::Edit(id, file))
     }
 
     /// Sends a client's request; `None` if no daemon runs there. The answer turns up in `answers`.
     pub fn ask(&mut self, id: NodeId, request: Request) -> Verdict<Option<RequestId>> {
         if self.cluster.hosts[id].daemon.is_none() {
             return Ok(None);
+        }
+        let host = &mut self.cluster.hosts[id];
+        if let (Request::Reload { dry_run: false, .. }, Some(daemon)) = (&request, &mut host.daemon) {
+            daemon.file = host.file.clone();
         }
         self.requests += 1;
         let number = RequestId(self.requests);
@@ -165,8 +196,13 @@ impl World {
         }
         let read_at = host.clock.read(self.cluster.now);
         let config = host.file.config(id, &self.cluster.network.layout);
+        let seed = self.rng.u64(..);
+        if host.is_twin() {
+            self.twins.note_start(Incarnation(seed), id);
+        }
         host.daemon = Some(Daemon {
-            node: Box::new(Node::new(config, stored, Seed(self.rng.u64(..)), read_at)),
+            file: host.file.clone(),
+            node: Box::new(Node::new(config, stored, Seed(seed), read_at)),
             driver: Default::default(),
             paused: false,
             stopping: false,
@@ -198,6 +234,7 @@ impl World {
             }
         }
         host.disk.interrupt(&mut self.rng);
+        host.clock_stopped_at = None;
         host.holders.iter_mut().for_each(|holder| holder.stop(self.cluster.now));
         self.checks.ended(&self.cluster, id);
         self.ledger.ended(id);

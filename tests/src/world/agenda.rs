@@ -15,6 +15,8 @@ pub enum Due {
     Disk(NodeId),
     Names(NodeId),
     Holders(NodeId),
+    /// The daemon reads its file again.
+    File(NodeId),
     Inspection,
 }
 

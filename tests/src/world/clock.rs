@@ -24,6 +24,11 @@ impl Clock {
         Self { booted: now, offset: rng.u64(..uptime), drift }
     }
 
+    /// It has stood still for that long, up to now.
+    pub fn lose(&mut self, span: Time) {
+        self.booted += span;
+    }
+
     pub fn read(&self, now: Time) -> BootTime {
         let elapsed = now - self.booted;
         BootTime(self.offset + elapsed + elapsed * self.drift / MILLION)

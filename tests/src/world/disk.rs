@@ -1,10 +1,13 @@
 //! A host's state file, byte for byte, with the one write that may be under way.
 
+use std::cell::OnceCell;
+use std::fmt;
 use std::time::Duration;
 
 use fastrand::Rng;
 use quorum::journal::{self, Journal};
 use quorum::{Stored, Write, WriteKind};
+use totem::RingSeq;
 
 use crate::{Time, nanos};
 
@@ -20,6 +23,9 @@ pub enum DiskHealth {
     Hung,
 }
 
+/// The uses of force, the ring and the step of a record.
+pub type Version = (u32, RingSeq, u64);
+
 #[derive(Default)]
 pub struct Disk {
     pub health: DiskHealth,
@@ -30,6 +36,16 @@ pub struct Disk {
     /// `None` where the node may not append: at a start, and after a failure.
     journal: Option<Journal>,
     under_way: Option<(Write, Time)>,
+    /// When the first write began of those that have not succeeded.
+    failing_since: Option<Time>,
+    /// Whether the file's record is founded, and its version. Checkers ask far more often than the file changes.
+    summary: OnceCell<(bool, Version)>,
+}
+
+impl fmt::Debug for Disk {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} of {:?}", if self.is_in_place() { "a snapshot" } else { "a copy" }, self.version())
+    }
 }
 
 impl Disk {
@@ -44,12 +60,39 @@ impl Disk {
         Self { file: self.file.clone(), place: self.place, ..Self::default() }
     }
 
+    /// The state as a backup of its files would keep it.
+    pub fn copy(&self, rng: &mut Rng) -> Self {
+        Self { place: rng.u64(1..), ..self.snapshot() }
+    }
+
+    /// False for a copy that no daemon has written to yet.
+    pub fn is_in_place(&self) -> bool {
+        self.bytes().and_then(|file| journal::read(file).ok()).is_none_or(|it| it.place == Some(self.place))
+    }
+
+    pub(super) fn restore(&mut self, backup: &Self) {
+        *self = Self { health: self.health, ..backup.snapshot() };
+    }
+
+    fn summary(&self) -> (bool, Version) {
+        *self.summary.get_or_init(|| self.load().map(|it| (it.is_founded(), it.version())).unwrap_or_default())
+    }
+
+    pub fn version(&self) -> Version {
+        self.summary().1
+    }
+
+    /// Whether its daemon has tried in vain to write for that long.
+    pub fn is_failing_for(&self, now: Time, span: Time) -> bool {
+        self.failing_since.is_some_and(|since| now > since + span)
+    }
+
     pub fn bytes(&self) -> Option<&[u8]> {
         self.file.as_deref()
     }
 
     pub fn is_founded(&self) -> bool {
-        self.load().is_ok_and(|stored| stored.is_founded())
+        self.summary().0
     }
 
     pub fn is_idle(&self) -> bool {
@@ -67,6 +110,7 @@ impl Disk {
         let longest = if let DiskHealth::Slow(longest) = self.health { nanos(longest) } else { sync };
         let done = now + rng.u64(longest / 8..=longest);
         self.under_way = Some((write, done));
+        self.failing_since.get_or_insert(now);
         Ok(done)
     }
 
@@ -75,6 +119,7 @@ impl Disk {
         self.under_way.as_ref().filter(|(_, done)| *done <= now && self.health != DiskHealth::Hung)?;
         let durable = self.health != DiskHealth::Failing;
         if durable {
+            self.failing_since = None;
             self.store(|_| {})
         } else {
             self.interrupt(rng)
@@ -97,10 +142,11 @@ impl Disk {
     }
 
     pub(super) fn wipe(&mut self) {
-        self.file = None;
+        (self.file, self.summary) = (None, OnceCell::new());
     }
 
     pub(super) fn reset(&mut self) {
+        self.wipe();
         self.file = Some(Journal::create(&Stored::reset_entry(), self.place).1);
     }
 
@@ -113,6 +159,7 @@ impl Disk {
     /// A replacement is atomic, so only an append can be torn.
     fn store(&mut self, tear: impl FnOnce(&mut Vec<u8>)) {
         let Some((write, _)) = self.under_way.take() else { return };
+        self.summary.take();
         if let (WriteKind::Append, Some(journal), Some(file)) = (write.kind, &mut self.journal, &mut self.file) {
             // The last append's mark becomes durable only with this one.
             let header = journal.header();

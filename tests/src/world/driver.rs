@@ -236,6 +236,7 @@ impl World {
                     node.handle_resolved(now, &name, self.cluster.network.layout.resolve(&name).as_slice());
                 }
             }
+            Input::File => node.handle_file(now, Some(host.file.settings(id, &self.cluster.network.layout))),
             Input::Holders => node.handle_holders(now, holders.unwrap_or_default()),
             Input::ClockStopped(lost) => node.handle_clock_stopped(now, lost),
             Input::Stop => node.handle_stop(now),
@@ -281,6 +282,7 @@ impl World {
     }
 
     fn show(&mut self, id: NodeId, status: Status) -> Verdict {
+        let status = self.twins.by_host(id, status);
         let (now, host) = (self.cluster.now, &mut self.cluster.hosts[id]);
         if host.page.as_ref().is_some_and(|page| page.status == status) {
             return Ok(());
@@ -302,7 +304,12 @@ impl World {
         if self.timeline.shows(Detail::Story) {
             self.narrate(id, previous.as_ref());
         }
-        self.checks.published(&self.cluster, id, previous.as_ref())
+        let deceived = self.checks.past.deceived;
+        self.checks.published(&self.cluster, id, previous.as_ref())?;
+        if let Some(kind) = self.checks.past.deceived.filter(|_| deceived.is_none()) {
+            self.note(Detail::Story, Some(id), || format!("cannot know better: {kind:?}"));
+        }
+        Ok(())
     }
 
     fn narrate(&mut self, id: NodeId, previous: Option<&Page>) {
@@ -364,6 +371,7 @@ impl World {
                 self.counts.record_changes += u64::from(representative == Some(id));
                 self.note(Detail::Story, Some(id), || format!("record: {}", changes.join("; ")));
                 self.resolve_soon(id);
+                self.agenda.add(self.cluster.now + self.cluster.sync, Due::File(id));
             }
             Event::Exit(_) => self.note(Detail::Story, Some(id), || debug(event)),
             _ => self.note(Detail::Reasons, Some(id), || debug(event)),

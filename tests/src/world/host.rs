@@ -25,11 +25,15 @@ pub struct Host {
     /// The status last published. It outlives its daemon, until a successor starts or the power goes.
     pub page: Option<Page>,
     pub holders: Vec<Holder>,
+    /// Since when the machine has been paused with its clock.
+    pub(super) clock_stopped_at: Option<Time>,
 }
 
 pub struct Daemon {
     pub node: Box<Node>,
     pub(super) driver: Driver,
+    /// The file that it started with, or last reloaded.
+    pub file: Rc<File>,
     pub paused: bool,
     pub stopping: bool,
     /// It has reported quorum since it started.
@@ -52,6 +56,7 @@ pub(super) enum Input {
     Written { durable: bool },
     Request(RequestId, Box<Request>),
     Names,
+    File,
     Holders,
     ClockStopped(Duration),
     Stop,
@@ -147,6 +152,16 @@ impl Holder {
 }
 
 impl Host {
+    /// Hosts go by their own number everywhere but in packets and records.
+    pub fn node_id(&self) -> NodeId {
+        self.file.alias.unwrap_or(self.id)
+    }
+
+    /// Whether it is set up with another host's node id.
+    pub fn is_twin(&self) -> bool {
+        self.file.alias.is_some()
+    }
+
     /// Whether a daemon runs here, and is neither frozen nor stopping.
     pub fn is_up(&self) -> bool {
         self.daemon.as_ref().is_some_and(|daemon| !daemon.paused && !daemon.stopping)

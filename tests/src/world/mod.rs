@@ -8,6 +8,7 @@ mod driver;
 mod groups;
 mod host;
 mod network;
+mod twins;
 
 use std::collections::BTreeMap;
 use std::ops::AddAssign;
@@ -18,15 +19,15 @@ use quorum::{Answer, RequestId, Stored};
 use totem::NodeId;
 
 pub use action::Action;
-pub use disk::DiskHealth;
+pub use disk::{Disk, DiskHealth, Version};
 pub use driver::{Cue, Point, Trap};
 pub use host::{Host, Page};
 pub use network::{EVERY_LINK, Network, NetworkFault, Noise, Wire};
 
 use self::agenda::{Agenda, Due};
 use self::clock::Clock;
-use self::disk::Disk;
 use self::host::Input;
+use self::twins::Twins;
 use crate::check::{Checks, Ledger, Verdict};
 use crate::setup::{File, Layout};
 use crate::timeline::{Detail, Timeline};
@@ -42,6 +43,8 @@ pub struct Cluster {
     pub grace: Time,
     /// The longest that a write to a healthy disk takes.
     pub sync: Time,
+    /// Only then is it worth noting who has seen whose disk.
+    pub has_backups: bool,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -92,6 +95,7 @@ pub struct World {
     pub meddler: Option<Box<dyn Meddler>>,
     rng: Rng,
     agenda: Agenda,
+    twins: Twins,
     requests: u64,
     trap: Option<Trap>,
     trapped: Option<NodeId>,
@@ -110,10 +114,11 @@ impl World {
             runs: 0,
             page: None,
             holders: Vec::new(),
+            clock_stopped_at: None,
         });
         let (timeout, grace) = (nanos(file.options.token_timeout), nanos(file.options.stop_grace));
         let network = Network::new(layout, wire);
-        let cluster = Cluster { now: 0, hosts, network, timeout, grace, sync: 2 * MILLISECOND };
+        let cluster = Cluster { now: 0, hosts, network, timeout, grace, sync: 2 * MILLISECOND, has_backups: false };
         let mut agenda = Agenda::default();
         agenda.add(0, Due::Inspection);
         Self {
@@ -127,6 +132,7 @@ impl World {
             meddler: None,
             rng,
             agenda,
+            twins: Twins::default(),
             requests: 0,
             trap: None,
             trapped: None,
@@ -183,6 +189,7 @@ impl World {
             },
             Due::Names(id) if !self.cluster.network.names_broken => self.deliver(id, Input::Names),
             Due::Names(_) => Ok(()),
+            Due::File(id) => self.deliver(id, Input::File),
             Due::Holders(id) => self.deliver(id, Input::Holders),
             Due::Inspection => {
                 self.agenda.add(self.checks.next_inspection(&self.cluster), Due::Inspection);

@@ -59,6 +59,11 @@ fn get(world: &mut World, id: usize, key: &str) -> Verdict<Option<Bytes>> {
     Ok(attr.map(|attr| attr.value))
 }
 
+/// The value on that host's disk.
+fn stored(world: &World, id: usize, key: &str) -> Option<Bytes> {
+    world.cluster.hosts[node(id)].disk.load().unwrap().attrs()?.get(key).map(|attr| attr.value.clone())
+}
+
 /// The representative, and two other members.
 fn roles(world: &World) -> (NodeId, [NodeId; 2]) {
     let (ring, ids) = quorate_ring(world, 1);

@@ -178,8 +178,10 @@ impl Transport {
         let retired = contact.retired.contains(&header.incarnation);
         let challenge = contact.challenge.as_mut().filter(|challenge| challenge.incarnation == header.incarnation);
         let Some(challenge) = challenge.filter(|challenge| now < challenge.sent_at + t.transfer_memory()) else {
-            // A recording of an old run must not displace the challenge to a new one.
-            if !retired || contact.challenge.as_ref().is_none_or(|other| now >= other.sent_at + t.timeout) {
+            // A recording of an old run must not displace the challenge to a new one. Nor may two daemons with one id
+            // displace each other's at once, or each answer would bring another challenge.
+            let stands_until = |it: &Challenge| if retired { it.sent_at + t.timeout } else { it.began + t.round() };
+            if contact.challenge.as_ref().is_none_or(|other| now >= stands_until(other)) {
                 contact.challenge =
                     Some(Challenge { incarnation: header.incarnation, nonce, began: now, sent_at: now });
                 self.send_handshake(from, header, &Handshake::Challenge(nonce));
