@@ -119,7 +119,11 @@ impl Replica {
     /// The news for operators, if this copy has committed steps that the new record lacks.
     pub fn divergence_from(&self, new: &Record) -> Option<Event> {
         let own = self.record.as_ref().filter(|own| own.rules.founded)?;
-        self.committed.max(own.lineage.committed()).filter(|stamp| !new.lineage.includes(new.point(), *stamp))?;
+        // A founding that was interrupted makes its first step again.
+        let committed = self.committed.max(own.lineage.committed()).filter(|stamp| stamp.version > 1)?;
+        if new.lineage.includes(new.point(), committed) {
+            return None;
+        }
         let revision = own.lineage.shared_revision(own.point(), &new.lineage, new.point());
         Some(Event::Diverged { lost_attrs: own.attrs.values().filter(|it| it.revision > revision).count(), revision })
     }

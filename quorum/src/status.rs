@@ -8,7 +8,7 @@ use std::time::Duration;
 use minicbor::{Decode, Encode};
 use totem::{BootTime, Counters, Cut, Departure, KeyId, LinkReport, NodeId, Rejected, Rejection, Ring};
 
-use crate::{Answer, Attr, NodeSpec, Options, RequestId};
+use crate::{Answer, Attr, DiskId, NodeSpec, Options, RequestId};
 
 /// The state that clients act on. It is cheap to get and to compare.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -167,6 +167,7 @@ pub struct Report {
 pub struct Seats {
     /// Of every voter that is not suspended.
     pub votes: BTreeMap<NodeId, u32>,
+    pub disks: BTreeMap<NodeId, DiskId>,
     pub empty: u32,
     pub tie_breaker: Option<NodeId>,
     pub two_node: bool,

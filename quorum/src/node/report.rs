@@ -55,7 +55,6 @@ impl Reporter<'_> {
             unused_id: unused_id(ids.iter().chain(&rules.removed).chain(file.nodes.keys()).copied().collect()),
             nodes: ids.into_iter().map(|id| self.node_report(id, sick.contains(&id))).collect(),
             pending_edit: self.pending_edit(),
-            founded: rules.founded,
             permit: self.saver.local.permit,
             feature_level: rules.feature_level,
             cuts: self.totem.cuts().to_vec(),

@@ -1,7 +1,9 @@
 //! What the checkers need to remember alike: how long things have been calm, and which opt-outs apply.
 
+use std::collections::BTreeSet;
+
 use quorum::{Event, Request, RequestId, Status};
-use totem::{NodeId, RingSeq};
+use totem::{Incarnation, NodeId, RingId, RingSeq};
 
 use super::edits::Edits;
 use super::unknowable::{Blindness, Unknowable};
@@ -48,6 +50,7 @@ pub struct Past {
     /// A ring has passed on the strength of something that no daemon can know.
     pub deceived: Option<Blindness>,
     pub(super) unknowable: Unknowable,
+    rings_judged: BTreeSet<(RingId, Option<Incarnation>)>,
     pub edits: Edits,
     /// For a host whose clock has stood still: until when it may count on promises that have ended.
     stale_until: PerNode<Option<Time>>,
@@ -80,6 +83,7 @@ impl Past {
             restored: false,
             deceived: None,
             unknowable: Unknowable::default(),
+            rings_judged: BTreeSet::new(),
             edits: Edits::new(cluster.network.layout.hosts),
             stale_until: PerNode::new(cluster.network.layout.hosts, |_| None),
             quiet: None,
@@ -124,7 +128,9 @@ impl Past {
     }
 
     pub(super) fn is_deceived_by(&mut self, cluster: &Cluster, page: &Page) -> Verdict<bool> {
-        if !self.split_brain_allowed {
+        // A ring is judged when it first shows, before it has written to any disk.
+        let (ring, first) = (page.status.ring.id, page.status.ring.members.iter().map(|it| it.incarnation).min());
+        if !self.split_brain_allowed && self.rings_judged.insert((ring, first)) {
             self.deceived = self.unknowable.deceives(cluster, cluster.now - self.disturbed, page)?;
         }
         Ok(self.deceived.is_some())
@@ -207,8 +213,8 @@ impl Past {
     /// A forced ring may be published before its notice.
     pub(super) fn published(&mut self, cluster: &Cluster, status: &Status) {
         self.forget_stale_claims(cluster.now);
-        if status.lease.is_some() {
-            self.unknowable.note_quorum();
+        if let Some(lease) = status.lease {
+            self.unknowable.note_quorum(lease.term);
         }
         if let Some(force) =
             self.force.as_mut().filter(|force| force.by == status.node_id && force.pending && status.lease.is_some())

@@ -85,9 +85,10 @@ fn deserves_quorum(cluster: &Cluster, past: &Past, reach: &[NodeId]) -> bool {
         let is_intact =
             |id: &NodeId| rules.binds(&cluster.hosts[*id]) && !past.unknowable.is_behind(cluster, &cluster.hosts[*id]);
         let intact: Vec<NodeId> = holders.iter().copied().filter(is_intact).collect();
-        // Restored nodes wait for every node that a file lists.
+        // Restored nodes wait for every node that their record or a file lists.
         let is_listed = |id: &NodeId| reach.contains(id) && rules.lists(*id);
-        let awaits_more = past.restored && !hosts().all(|host| host.file.listed.iter().flatten().all(is_listed));
+        let awaits_more =
+            past.restored && !(is_whole && hosts().all(|host| host.file.listed.iter().flatten().all(is_listed)));
         let passes = (is_everyone && !past.state_lost && !awaits_more) || rules.passes(&intact);
         passes && (!rules.wait_for_all || was_quorate || is_whole)
     })

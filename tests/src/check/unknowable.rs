@@ -39,6 +39,8 @@ pub struct Unknowable {
     stored_by_all: Option<(Time, Version)>,
     /// Some node has reported quorum.
     cluster_existed: bool,
+    /// The highest in which any node has reported quorum.
+    term: u64,
 }
 
 /// How long a blank or restored node listens.
@@ -106,18 +108,24 @@ impl Unknowable {
         if those(&behind).is_empty() || (rules.passes(&those(&intact)) && !rules.sides[0].two_node) {
             return Ok(None);
         }
+        let newest = members.iter().map(|host| host.disk.version()).max().unwrap_or_default();
+        let mut anywhere = cluster.hosts.iter().map(|host| host.disk.version()).chain(self.lost.values().copied());
+        let term = u64::from(newest.0) << 32 | page.status.ring.id.seq.0;
+        let is_newest = anywhere.all(|version| version <= newest) && term > self.term;
+        if is_newest && !cluster.hosts.iter().any(Host::is_twin) {
+            return Ok(None);
+        }
         let all = those(&|_| true);
         let holds_every_voter =
             rules.sides.iter().all(|side| side.votes.iter().all(|(id, votes)| *votes == 0 || all.contains(id)));
-        let unseen = |host: &Host| behind(host) && host.disk.is_in_place() && !self.was_seen_past(host, &members);
+        let unseen = |host: &Host| behind(host) && host.disk.is_in_place() && !self.was_seen_past(host, newest);
         let needs_unseen = !those(&unseen).is_empty() && rules.passes(&those(&|it| intact(it) || unseen(it)));
         Ok(needs_unseen
             .then_some(Blindness::UnseenRestore)
             .or(holds_every_voter.then_some(Blindness::EveryVoterPresent)))
     }
 
-    fn was_seen_past(&self, restored: &Host, members: &[&Host]) -> bool {
-        let newest = members.iter().map(|host| host.disk.version()).max().unwrap_or_default();
+    fn was_seen_past(&self, restored: &Host, newest: Version) -> bool {
         self.sightings.iter().any(|it| {
             // A force takes its members as they are.
             let counts = it.known_by <= newest && it.known_by.0 == newest.0;
@@ -125,8 +133,8 @@ impl Unknowable {
         })
     }
 
-    pub(super) fn note_quorum(&mut self) {
-        self.cluster_existed = true;
+    pub(super) fn note_quorum(&mut self, term: u64) {
+        (self.cluster_existed, self.term) = (true, self.term.max(term));
     }
 
     pub fn has_cluster_existed(&self) -> bool {

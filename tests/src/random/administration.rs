@@ -23,6 +23,11 @@ impl Director<'_> {
 
     /// The host loses its state: by `reset`, or by a new installation.
     pub(super) fn rebuild(&mut self, id: NodeId) -> Verdict {
+        // With every copy gone, little is left to judge.
+        let is_last = !self.world.cluster.hosts.iter().any(|host| host.id != id && host.disk.is_founded());
+        if is_last && self.rng.percent(90) {
+            return Ok(());
+        }
         self.crash(id)?;
         if self.rng.percent(20) {
             self.world.apply(Action::Reset(id))?;

@@ -29,6 +29,8 @@ pub type Version = (u32, RingSeq, u64);
 #[derive(Default)]
 pub struct Disk {
     pub health: DiskHealth,
+    /// The state that was last set aside for having diverged.
+    pub diverged: Option<Box<Self>>,
     /// What would survive a loss of power.
     file: Option<Vec<u8>>,
     /// What a copy of the file would not keep.
@@ -160,6 +162,9 @@ impl Disk {
     fn store(&mut self, tear: impl FnOnce(&mut Vec<u8>)) {
         let Some((write, _)) = self.under_way.take() else { return };
         self.summary.take();
+        if write.kind == WriteKind::ReplaceDiverged {
+            self.diverged = Some(Box::new(self.snapshot()));
+        }
         if let (WriteKind::Append, Some(journal), Some(file)) = (write.kind, &mut self.journal, &mut self.file) {
             // The last append's mark becomes durable only with this one.
             let header = journal.header();

@@ -1,5 +1,7 @@
 //! Small cases that scenario files cannot express: faults in the middle of a step, sick disks, slow paths.
 
+mod founding;
+mod identity;
 mod newer_version;
 mod planned_stop;
 mod record;
@@ -30,6 +32,33 @@ fn case(file: File, wire: Wire, started: usize, script: impl Fn(&mut World, u64)
             })
         },
     );
+}
+
+/// Hosts with no state and no permit, of which the file lists the first `listed`.
+fn blank(hosts: usize, listed: usize, script: impl Fn(&mut World) -> Verdict + Sync) {
+    let play = |seed, detail| {
+        conduct(World::new(seed, Layout::new(hosts), Wire::default(), File::new(listed), detail), &script)
+    };
+    Sweep { seeds: 0..4, jobs: 1, time_limit: None, until: vec![String::new()] }.assert_passes("case", play);
+}
+
+fn act(world: &mut World, action: fn(NodeId) -> Action, ids: &[usize]) -> Verdict {
+    world.apply_to(ids.iter().copied().map(node), action)
+}
+
+/// Starts these, and waits out their listening.
+fn start(world: &mut World, ids: &[usize]) -> Verdict {
+    act(world, Action::Start, ids)?;
+    world.run_for(4 * SECOND)
+}
+
+fn split(world: &mut World, one: &[usize], other: &[usize]) -> Verdict {
+    let sides = [one, other].map(|side| side.iter().copied().map(node).collect());
+    world.apply(Action::Network(NetworkFault::Resplit(sides.into())))
+}
+
+fn report(world: &World, id: usize) -> quorum::Report {
+    world.cluster.hosts[node(id)].report(world.now()).unwrap()
 }
 
 fn running(nodes: usize, script: impl Fn(&mut World, u64) -> Verdict + Sync) {

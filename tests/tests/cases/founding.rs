@@ -1,0 +1,107 @@
+//! An empty state folder is no evidence that no cluster exists.
+
+use std::rc::Rc;
+
+use super::*;
+
+fn obstacle(world: &World, id: usize) -> Option<Obstacle> {
+    report(world, id).obstacle
+}
+
+/// Node 1 of a running three is installed afresh, with a file that lists only itself.
+fn with_rebuilt_first_host(file: File, script: impl Fn(&mut World) -> Verdict + Sync) {
+    blank(3, 3, |world| {
+        start(world, &[1, 2, 3])?;
+        act(world, Action::Kill, &[1])?;
+        act(world, Action::Wipe, &[1])?;
+        world.edit(node(1), Rc::new(file.clone()))?;
+        world.run_for(3 * SECOND)?;
+        script(world)
+    });
+}
+
+#[test]
+fn a_blank_majority_founds_only_with_a_permit_which_it_uses_up() {
+    blank(3, 3, |world| {
+        start(world, &[1, 2])?;
+        assert_eq!(obstacle(world, 2), Some(Obstacle::NeedsPermit));
+        assert!(ask(world, 2, Request::Found)?.is_ok());
+        world.run_for(SECOND)?;
+        assert_eq!(quorate_ring(world, 1).1, [1, 2]);
+        assert!(!world.cluster.hosts[node(2)].disk.load().unwrap().has_permit());
+        assert_eq!(ask(world, 2, Request::Found)?.unwrap_err().kind, RefusalKind::Invalid);
+        Ok(())
+    });
+}
+
+#[test]
+fn hosts_that_were_reset_found_only_with_a_permit() {
+    blank(2, 2, |world| {
+        act(world, Action::Permit, &[1])?;
+        act(world, Action::Reset, &[1])?;
+        start(world, &[1, 2])?;
+        assert_eq!(obstacle(world, 1), Some(Obstacle::NeedsPermit));
+        assert!(ask(world, 2, Request::Found)?.is_ok());
+        world.run_for(SECOND)?;
+        assert_eq!(quorate_ring(world, 1).1, [1, 2]);
+        Ok(())
+    });
+}
+
+#[test]
+fn a_lone_blank_host_listens_and_joins_a_cluster_that_its_file_does_not_list() {
+    with_rebuilt_first_host(File::new(1), |world| {
+        start(world, &[1])?;
+        assert_eq!(quorate_ring(world, 1).1, [1, 2, 3]);
+        Ok(())
+    });
+}
+
+#[test]
+fn calls_under_another_key_keep_a_blank_host_from_founding() {
+    with_rebuilt_first_host(File { key: Key::from_material(b"from a new init"), ..File::new(1) }, |world| {
+        start(world, &[1])?;
+        assert!(matches!(obstacle(world, 1), Some(Obstacle::ClusterExists(_))));
+        Ok(())
+    });
+}
+
+#[test]
+fn calls_that_it_cannot_answer_keep_a_blank_host_from_founding() {
+    with_rebuilt_first_host(File::new(1), |world| {
+        world.apply(Action::Network(NetworkFault::CutOneWay(vec![node(1)], vec![node(2), node(3)], u8::MAX)))?;
+        start(world, &[1])?;
+        assert!(matches!(obstacle(world, 1), Some(Obstacle::ClusterExists(_))));
+        Ok(())
+    });
+}
+
+#[test]
+fn a_permit_founds_nothing_beside_a_cluster_that_is_heard() {
+    blank(3, 1, |world| {
+        start(world, &[1])?;
+        for id in [2, 3] {
+            world.edit(node(id), Rc::new(File::new(3)))?;
+        }
+        act(world, Action::Permit, &[2, 3])?;
+        start(world, &[2, 3])?;
+        assert!(!report(world, 2).founded && !report(world, 3).founded);
+        assert!(ask(world, 2, Request::SetExpectedVotes { votes: 1, force: true })?.is_err());
+        Ok(())
+    });
+}
+
+#[test]
+fn a_founding_that_is_made_again_is_no_divergence() {
+    blank(3, 3, |world| {
+        act(world, Action::Permit, &[1, 2, 3])?;
+        world.set_trap(Trap { cue: Cue::GainsQuorum, skip: 0, point: Point::AfterSending(0) });
+        start(world, &[1, 2, 3])?;
+        let first = world.clear_trap().unwrap();
+        world.run_for(4 * SECOND)?;
+        world.apply(Action::Resume(first))?;
+        world.run_for(3 * SECOND)?;
+        assert_eq!(quorate_ring(world, 1).1, [1, 2, 3]);
+        Ok(())
+    });
+}

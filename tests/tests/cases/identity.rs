@@ -1,0 +1,264 @@
+//! Hosts that are replaced, restored, cloned and upgraded.
+
+use std::rc::Rc;
+
+use quorum::NodeSpec;
+use quorumd_tests::check::Blindness;
+use quorumd_tests::world::Disk;
+
+use super::*;
+
+fn snapshot(world: &mut World, id: usize) -> Rc<Disk> {
+    world.cluster.has_backups = true;
+    Rc::new(world.cluster.hosts[node(id)].disk.snapshot())
+}
+
+fn backup(world: &World, id: usize) -> Rc<Disk> {
+    Rc::new(world.cluster.hosts[node(id)].disk.copy(&mut fastrand::Rng::with_seed(id as u64)))
+}
+
+fn restore(world: &mut World, id: usize, state: Rc<Disk>) -> Verdict {
+    world.apply(Action::PowerOff(node(id)))?;
+    world.apply(Action::Restore(node(id), state))
+}
+
+fn write(world: &mut World, id: usize, value: &'static str) -> Verdict {
+    assert!(ask(world, id, set("key", value))?.is_ok());
+    world.run_for(SECOND / 50)
+}
+
+/// Node 3 of three misses a write, and node 2 is put back to before it while node 1 is down.
+fn lose_a_write(world: &mut World, state: Rc<Disk>) -> Verdict {
+    act(world, Action::Stop, &[3])?;
+    world.run_for(SECOND)?;
+    write(world, 1, "new")?;
+    act(world, Action::PowerOff, &[1])?;
+    restore(world, 2, state)?;
+    start(world, &[2, 3])
+}
+
+fn assert_waits_for_node_1(world: &mut World) -> Verdict {
+    assert_eq!(report(world, 3).obstacle, Some(Obstacle::Restored(vec![node(2)])));
+    start(world, &[1])?;
+    assert_eq!(get(world, 2, "key")?.unwrap(), "new");
+    assert_eq!(world.checks.past.deceived, None);
+    act(world, Action::Kill, &[1])?;
+    world.run_for(2 * SECOND)?;
+    assert_eq!(quorate_ring(world, 2).1, [2, 3]);
+    Ok(())
+}
+
+#[test]
+fn a_copied_state_has_no_vote_until_a_quorate_ring_confirms_it() {
+    running(3, |world, _| {
+        lose_a_write(world, backup(world, 2))?;
+        assert_waits_for_node_1(world)
+    });
+}
+
+#[test]
+fn a_disk_restored_in_place_has_no_vote_if_a_stopped_follower_saw_it_get_further() {
+    running(3, |world, _| {
+        let state = snapshot(world, 2);
+        write(world, 1, "seen")?;
+        lose_a_write(world, state)?;
+        assert_waits_for_node_1(world)
+    });
+}
+
+#[test]
+fn a_start_counts_as_getting_further() {
+    running(3, |world, _| {
+        let state = snapshot(world, 2);
+        start(world, &[2])?;
+        lose_a_write(world, state)?;
+        assert_waits_for_node_1(world)
+    });
+}
+
+#[test]
+fn a_restore_that_nobody_saw_past_is_told_when_the_histories_meet() {
+    running(3, |world, _| {
+        let state = snapshot(world, 2);
+        lose_a_write(world, state)?;
+        assert_eq!(world.checks.past.deceived, Some(Blindness::UnseenRestore));
+        write(world, 2, "forked")?;
+        start(world, &[1])?;
+        assert_eq!(get(world, 1, "key")?.unwrap(), "forked");
+        let saved = world.cluster.hosts[node(1)].disk.diverged.as_ref().unwrap().load().unwrap();
+        assert_eq!(saved.attrs().unwrap()["key"].value, "new");
+        assert!(world.cluster.hosts[node(2)].disk.diverged.is_none());
+        Ok(())
+    });
+}
+
+#[test]
+fn a_host_that_was_replaced_has_no_vote_beside_a_stale_peer() {
+    for stored_by_stale_peer in [false, true] {
+        blank(4, 3, |world| {
+            start(world, &[1, 2, 3])?;
+            act(world, Action::PowerOff, &[3])?;
+            let old = snapshot(world, 3);
+            act(world, Action::Wipe, &[3])?;
+            if !stored_by_stale_peer {
+                world.run_for(2 * SECOND)?;
+                world.apply(Action::Disk(node(2), DiskHealth::Hung))?;
+            }
+            start(world, &[3])?;
+            world.edit(node(4), Rc::new(File { alias: Some(node(3)), ..File::new(3) }))?;
+            restore(world, 4, old)?;
+            split(world, &[1, 3], &[2, 4])?;
+            act(world, Action::PowerOff, &[2])?;
+            world.apply(Action::Disk(node(2), DiskHealth::Fine))?;
+            start(world, &[2, 4])?;
+            let quorate = |id| report(world, id).obstacle.is_none();
+            assert_eq!((quorate(1), quorate(2)), (stored_by_stale_peer, !stored_by_stale_peer));
+            Ok(())
+        });
+    }
+}
+
+#[test]
+fn two_daemons_with_one_id_cause_no_storm_of_handshakes() {
+    blank(3, 2, |world| {
+        world.edit(node(3), Rc::new(File { alias: Some(node(2)), ..File::new(2) }))?;
+        act(world, Action::Start, &[2, 3, 1])?;
+        world.run_for(3 * SECOND)?;
+        assert!(world.counts.packets < 2000, "{} packets", world.counts.packets);
+        Ok(())
+    });
+}
+
+#[test]
+fn a_whole_cluster_of_copies_passes_once_every_voter_has_listened() {
+    running(3, |world, _| {
+        write(world, 1, "kept")?;
+        (1..=3).try_for_each(|id| restore(world, id, backup(world, id)))?;
+        start(world, &[1, 2])?;
+        assert_eq!(report(world, 1).obstacle, Some(Obstacle::Restored(vec![node(1), node(2)])));
+        act(world, Action::Start, &[3])?;
+        world.run_for(SECOND)?;
+        assert_eq!(report(world, 1).obstacle, Some(Obstacle::Listening));
+        world.run_for(SECOND)?;
+        assert_eq!(get(world, 3, "key")?.unwrap(), "kept");
+        Ok(())
+    });
+}
+
+#[test]
+fn a_copy_from_when_the_others_were_suspended_waits_for_them() {
+    running(2, |world, _| {
+        act(world, Action::Kill, &[2])?;
+        world.run_for(2 * SECOND)?;
+        assert!(ask(world, 1, Request::SetExpectedVotes { votes: 1, force: true })?.is_ok());
+        restore(world, 1, backup(world, 1))?;
+        start(world, &[1])?;
+        assert_eq!(report(world, 1).obstacle, Some(Obstacle::Restored(vec![node(1)])));
+        Ok(())
+    });
+}
+
+#[test]
+fn a_copy_from_before_the_cluster_grew_joins_it() {
+    blank(3, 1, |world| {
+        start(world, &[1])?;
+        let old = backup(world, 1);
+        for id in [2, 3] {
+            let spec = File::new(3).spec(node(id), &world.cluster.network.layout);
+            assert!(ask(world, 1, Request::Add { id: node(id), spec })?.is_ok());
+            world.edit(node(id), Rc::new(File::new(3)))?;
+            start(world, &[id])?;
+        }
+        write(world, 2, "new")?;
+        restore(world, 1, old)?;
+        start(world, &[1])?;
+        assert_eq!((get(world, 1, "key")?.unwrap(), world.checks.past.deceived), ("new".into(), None));
+        Ok(())
+    });
+}
+
+#[test]
+fn the_term_rises_through_a_force() {
+    running(3, |world, _| {
+        split(world, &[1], &[2, 3])?;
+        world.run_for(2 * SECOND)?;
+        start(world, &[3])?;
+        let term = |world: &World, id| report(world, id).status.lease.unwrap().term;
+        let before = term(world, 2);
+        act(world, Action::Kill, &[2, 3])?;
+        assert!(ask(world, 1, Request::SetExpectedVotes { votes: 1, force: true })?.is_ok());
+        assert!((before + 1..1 << 53).contains(&term(world, 1)));
+        Ok(())
+    });
+}
+
+#[test]
+fn no_used_id_is_offered_for_a_new_node() {
+    running(3, |world, _| {
+        act(world, Action::Kill, &[3])?;
+        assert!(ask(world, 1, Request::Remove { id: node(3) })?.is_ok());
+        world.edit(node(1), Rc::new(File::new(2)))?;
+        start(world, &[1])?;
+        assert_eq!(report(world, 1).unused_id, node(4));
+        assert!(ask(world, 1, Request::Add { id: node(u32::MAX as usize), spec: NodeSpec::default() })?.is_ok());
+        assert_eq!(report(world, 1).unused_id, node(4));
+        Ok(())
+    });
+}
+
+#[test]
+fn a_removed_host_that_is_slow_to_stop_does_not_get_the_next_key() {
+    let mut file = File::new(3);
+    file.options.stop_grace = Duration::from_secs(2);
+    case(file, Wire::default(), 3, |world, _| {
+        world.hold(node(3), false, Duration::from_secs(2))?;
+        assert!(ask(world, 1, Request::Remove { id: node(3) })?.is_ok());
+        assert!(ask(world, 1, Request::RotateKey(Key::from_material(b"the next key")))?.is_ok());
+        let secret = totem::codec::encode(&Key::from_material(b"the next key"));
+        let holds =
+            |id| world.cluster.hosts[node(id)].disk.bytes().unwrap().windows(secret.len()).any(|it| it == secret);
+        assert!(holds(1) && !holds(3));
+        Ok(())
+    });
+}
+
+#[test]
+fn every_member_knows_of_a_sick_disk_when_asked_what_may_stop() {
+    running(3, |world, _| {
+        let (representative, [sick, asked]) = roles(world);
+        world.apply(Action::Disk(sick, DiskHealth::Failing))?;
+        write(world, 1, "any")?;
+        world.run_for(SECOND)?;
+        let (host, report) = (&world.cluster.hosts[asked], report(world, asked.get() as usize));
+        let may_stop = |id| host.daemon.as_ref().unwrap().node.outlasts(host.clock.read(world.now()), &[id]);
+        assert_eq!((may_stop(sick), may_stop(representative), report.spare_votes), (true, false, 0));
+        assert!(report.nodes.iter().all(|node| node.disk_sick == (node.id == sick)));
+        Ok(())
+    });
+}
+
+#[test]
+fn the_feature_level_rises_only_when_every_voter_has_it() {
+    let release = |feature_level| Rc::new(File { feature_level, ..File::new(3) });
+    running(3, |world, _| {
+        act(world, Action::Kill, &[3])?;
+        for id in [1, 2] {
+            world.edit(node(id), release(2))?;
+            start(world, &[id])?;
+        }
+        assert_eq!(report(world, 1).feature_level, 1);
+        start(world, &[3])?;
+        assert_eq!((report(world, 1).feature_level, quorate_ring(world, 3).1.len()), (1, 3));
+        world.edit(node(3), release(2))?;
+        start(world, &[3])?;
+        assert_eq!(report(world, 1).feature_level, 2);
+
+        assert!(world.cluster.hosts[node(3)].disk.load().unwrap_err().contains("feature level 2"));
+        act(world, Action::Kill, &[3])?;
+        act(world, Action::Wipe, &[3])?;
+        world.edit(node(3), release(1))?;
+        start(world, &[3])?;
+        assert_eq!(report(world, 1).nodes[2].absence, Some(quorum::Absence::OtherFeatureLevel));
+        Ok(())
+    });
+}
