@@ -15,7 +15,7 @@ pub const FORMAT: u32 = 1;
 
 /// The same entry in format 2.
 pub fn convert(entry: &[u8]) -> Option<Vec<u8>> {
-    let (entry, []) = postcard::take_from_bytes::<Entry>(entry).ok()? else { return None };
+    let entry: Entry = postcard::from_bytes_exact(entry).ok()?;
     Some(totem::codec::encode(&entry))
 }
 

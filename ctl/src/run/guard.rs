@@ -70,7 +70,7 @@ pub fn run(args: &Args, context: &Context, parent: Pid) -> u8 {
         Guard { args, context, signals, alarm, parent, asked_to_stop, hurried: false, said }.run()
     };
     guard().unwrap_or_else(|error| {
-        context.fail(&error);
+        let _ = context.fail(&error);
         1
     })
 }

@@ -45,7 +45,7 @@ impl Inbox {
         type Parts = (libc::sockaddr_in6, libc::iovec, Control<libc::c_int>);
         // SAFETY: these are plain C structures, for which zero is a valid value.
         let (mut headers, mut parts): ([libc::mmsghdr; BATCH], [Parts; BATCH]) = unsafe { mem::zeroed() };
-        let slots = self.buffer.chunks_exact_mut(SLOT);
+        let slots = self.buffer.as_chunks_mut::<SLOT>().0.iter_mut();
         for ((header, (name, data, control)), slot) in headers.iter_mut().zip(&mut parts).zip(slots) {
             *data = libc::iovec { iov_base: slot.as_mut_ptr().cast(), iov_len: slot.len() };
             let header = &mut header.msg_hdr;
@@ -73,7 +73,7 @@ impl Inbox {
     }
 
     pub fn datagrams(&mut self) -> impl Iterator<Item = (SocketAddr, &mut [u8])> {
-        self.batches.iter().zip(self.buffer.chunks_exact_mut(SLOT)).flat_map(|(batch, slot)| {
+        self.batches.iter().zip(self.buffer.as_chunks_mut::<SLOT>().0).flat_map(|(batch, slot)| {
             slot[..batch.length].chunks_mut(batch.segment).filter_map(|datagram| Some((batch.from?, datagram)))
         })
     }

@@ -211,7 +211,7 @@ fn a_removed_host_that_is_slow_to_stop_does_not_get_the_next_key() {
     let mut file = File::new(3);
     file.options.stop_grace = Duration::from_secs(2);
     case(file, Wire::default(), 3, |world, _| {
-        world.hold(node(3), false, Duration::from_secs(2))?;
+        world.hold(node(3), false, Duration::from_secs(2), Duration::from_secs(90))?;
         assert!(ask(world, 1, Request::Remove { id: node(3) })?.is_ok());
         assert!(ask(world, 1, Request::RotateKey(Key::from_material(b"the next key")))?.is_ok());
         let secret = totem::codec::encode(&Key::from_material(b"the next key"));
