@@ -78,7 +78,10 @@ fn track_quorum() -> Handle {
 
 #[test]
 fn all_symbols_and_versions_are_there() {
-    let library = env::current_exe().unwrap().with_file_name("libquorumd_corosync.so");
+    // Cargo puts the folders of all that it built on this path.
+    let folders = env::var_os("LD_LIBRARY_PATH").unwrap();
+    let built = env::split_paths(&folders).map(|folder| folder.join("libquorumd_corosync.so"));
+    let library = built.filter(|path| path.exists()).last().unwrap();
     let list = |flag| common::said(&Command::new("readelf").args(["-W", flag]).arg(&library).output().unwrap());
     assert_eq!(
         list("--dyn-syms").lines().filter(|line| line.contains(" FUNC ") && !line.contains(" UND ")).count(),

@@ -3,7 +3,7 @@
 use std::fmt::Display;
 use std::time::Duration;
 
-use crate::roll::Roll;
+use crate::voter_set::VoterSet;
 use crate::{NodeSpec, Options, Settings, TieBreaker};
 
 pub fn list<T: Display>(items: impl IntoIterator<Item = T>) -> String {
@@ -66,7 +66,7 @@ fn differences(old: &Settings, new: &Settings) -> Vec<(String, String, String)> 
 }
 
 /// What these settings would change.
-pub fn edit(old: &Roll, new: &Settings) -> Vec<String> {
+pub fn edit(old: &VoterSet, new: &Settings) -> Vec<String> {
     let line = |(key, old, new): (String, String, String)| match (old.as_str(), new.as_str()) {
         ("absent", "listed") => format!("{key} added"),
         ("listed", "absent") => format!("{key} removed"),
@@ -75,7 +75,7 @@ pub fn edit(old: &Roll, new: &Settings) -> Vec<String> {
     differences(&old.settings(), new).into_iter().map(line).collect()
 }
 
-pub fn changes(old: &Roll, new: &Roll) -> Vec<String> {
+pub fn changes(old: &VoterSet, new: &VoterSet) -> Vec<String> {
     let mut lines = edit(old, &new.settings());
     for (id, voter) in &new.voters {
         match (old.voters.get(id).is_some_and(|old| old.suspended), voter.suspended) {
@@ -95,8 +95,8 @@ pub fn changes(old: &Roll, new: &Roll) -> Vec<String> {
     lines
 }
 
-pub fn file_differences(file: &Settings, roll: &Roll) -> Vec<String> {
-    let mut record = roll.settings();
+pub fn file_differences(file: &Settings, voter_set: &VoterSet) -> Vec<String> {
+    let mut record = voter_set.settings();
     if !file.listed {
         record.nodes.retain(|id, _| file.nodes.contains_key(id));
     }

@@ -1,4 +1,4 @@
-//! The roll that an operator's command asks for, or the reason to refuse it.
+//! The voter set that an operator's command asks for, or the reason to refuse it.
 
 use std::collections::BTreeSet;
 
@@ -7,19 +7,19 @@ use totem::{MAX_LINKS, MAX_NODES, NodeId};
 use crate::RefusalKind::{Conflict, Invalid, TooLarge, WouldLoseQuorum};
 use crate::describe::list;
 use crate::message::Edit;
-use crate::roll::Roll;
 use crate::tally;
+use crate::voter_set::VoterSet;
 use crate::{
     Host, MAX_EXPECTED_VOTES, MAX_NAME, MAX_STOP_GRACE, MAX_TOKEN_TIMEOUT, MAX_VOTES, MIN_TOKEN_TIMEOUT, NodeSpec,
     Refusal, Settings, merge,
 };
 
-/// `present` is sorted: the members that the new roll can count on.
-pub fn apply(roll: &Roll, edit: &Edit, present: &[NodeId]) -> Result<Roll, Refusal> {
+/// `present` is sorted: the members that the new voter set can count on.
+pub fn apply(voter_set: &VoterSet, edit: &Edit, present: &[NodeId]) -> Result<VoterSet, Refusal> {
     let here = |id: NodeId| present.binary_search(&id).is_ok();
     let unknown =
         |id: NodeId| Invalid.because(format!("the cluster has no node {id}; `quorumctl status` lists its nodes"));
-    let mut settings = roll.settings();
+    let mut settings = voter_set.settings();
     match edit {
         Edit::Add { id, spec } => {
             if settings.nodes.insert(*id, spec.clone()).is_some_and(|known| known != *spec) {
@@ -39,10 +39,10 @@ pub fn apply(roll: &Roll, edit: &Edit, present: &[NodeId]) -> Result<Roll, Refus
             })?;
         }
     }
-    check(roll, &settings)?;
+    check(voter_set, &settings)?;
 
     let build = |newcomers_wait: bool| {
-        let mut next = with_settings(roll, &settings, |id| newcomers_wait && !here(id));
+        let mut next = with_settings(voter_set, &settings, |id| newcomers_wait && !here(id));
         if let Edit::ExpectedVotes(votes) = edit {
             set_expected_votes(&mut next, *votes, here)?;
         }
@@ -63,15 +63,15 @@ pub fn apply(roll: &Roll, edit: &Edit, present: &[NodeId]) -> Result<Roll, Refus
             Err(WouldLoseQuorum.because(format!(
                 "the nodes that are here would have {have} of {} votes, and need {}; bring back or remove absent nodes first",
                 next.expected_votes(),
-                next.bar().quorum()
+                next.threshold().quorum()
             )))
         }
     }
 }
 
-fn with_settings(roll: &Roll, settings: &Settings, waits: impl Fn(NodeId) -> bool) -> Roll {
-    let mut next = Roll { options: settings.options.clone(), listed: settings.listed, ..roll.clone() };
-    roll.voters.keys().filter(|id| !settings.nodes.contains_key(id)).for_each(|id| next.remove(*id));
+fn with_settings(voter_set: &VoterSet, settings: &Settings, waits: impl Fn(NodeId) -> bool) -> VoterSet {
+    let mut next = VoterSet { options: settings.options.clone(), listed: settings.listed, ..voter_set.clone() };
+    voter_set.voters.keys().filter(|id| !settings.nodes.contains_key(id)).for_each(|id| next.remove(*id));
     for (id, spec) in &settings.nodes {
         if let Some(voter) = next.voters.get_mut(id) {
             voter.spec = spec.clone();
@@ -80,36 +80,37 @@ fn with_settings(roll: &Roll, settings: &Settings, waits: impl Fn(NodeId) -> boo
             next.voters.entry(*id).and_modify(|voter| voter.suspended = waits(*id));
         }
     }
-    if next.options.expected_votes != roll.options.expected_votes {
+    if next.options.expected_votes != voter_set.options.expected_votes {
         next.fit_seats_to_options();
     }
     next
 }
 
 /// Raising adds empty seats. Lowering drops them, then suspends absent voters.
-pub fn set_expected_votes(roll: &mut Roll, wanted: u32, here: impl Fn(NodeId) -> bool) -> Result<(), Refusal> {
-    let present = roll.voters.iter().filter(|(id, _)| here(**id)).map(|(_, voter)| voter.votes()).sum::<u32>().max(1);
+pub fn set_expected_votes(voter_set: &mut VoterSet, wanted: u32, here: impl Fn(NodeId) -> bool) -> Result<(), Refusal> {
+    let present =
+        voter_set.voters.iter().filter(|(id, _)| here(**id)).map(|(_, voter)| voter.votes()).sum::<u32>().max(1);
     if !(present..=MAX_EXPECTED_VOTES).contains(&wanted) {
         return Err(Invalid.because(format!(
             "expected votes must be from {present}, the votes that are here, to {MAX_EXPECTED_VOTES}"
         )));
     }
-    roll.empty_seats = 0;
-    let mut expected = roll.expected_votes();
+    voter_set.empty_seats = 0;
+    let mut expected = voter_set.expected_votes();
     // First those that fit exactly, so that weights overshoot the figure as seldom as possible.
     for exact in [true, false] {
-        for (_, voter) in roll.voters.iter_mut().rev().filter(|(id, _)| !here(**id)) {
+        for (_, voter) in voter_set.voters.iter_mut().rev().filter(|(id, _)| !here(**id)) {
             if expected > wanted && voter.votes() > 0 && (!exact || expected - voter.votes() >= wanted) {
                 expected -= voter.votes();
                 voter.suspended = true;
             }
         }
     }
-    roll.empty_seats = wanted.saturating_sub(expected);
+    voter_set.empty_seats = wanted.saturating_sub(expected);
     Ok(())
 }
 
-fn check(roll: &Roll, settings: &Settings) -> Result<(), Refusal> {
+fn check(voter_set: &VoterSet, settings: &Settings) -> Result<(), Refusal> {
     let options = &settings.options;
     if !(MIN_TOKEN_TIMEOUT..=MAX_TOKEN_TIMEOUT).contains(&options.token_timeout) || options.stop_grace > MAX_STOP_GRACE
     {
@@ -119,13 +120,15 @@ fn check(roll: &Roll, settings: &Settings) -> Result<(), Refusal> {
         return Err(TooLarge.because(format!("a cluster has at most {MAX_NODES} nodes")));
     }
     let voting = |spec: &NodeSpec| spec.votes > 0 && !spec.witness;
-    if !settings.nodes.values().any(voting) && roll.voters.values().any(|voter| voting(&voter.spec)) {
+    if !settings.nodes.values().any(voting) && voter_set.voters.values().any(|voter| voting(&voter.spec)) {
         return Err(
             Invalid.because("that would leave the cluster without a voter; to end a cluster, stop its last node")
         );
     }
-    for (id, spec) in settings.nodes.iter().filter(|(id, spec)| roll.voters.get(id).map(|it| &it.spec) != Some(spec)) {
-        if roll.voters.get(id).is_some_and(|voter| voter.spec.witness != spec.witness) {
+    for (id, spec) in
+        settings.nodes.iter().filter(|(id, spec)| voter_set.voters.get(id).map(|it| &it.spec) != Some(spec))
+    {
+        if voter_set.voters.get(id).is_some_and(|voter| voter.spec.witness != spec.witness) {
             return Err(Invalid
                 .because(format!("node {id} cannot become or cease to be a witness; remove it and add it again")));
         }

@@ -1,4 +1,4 @@
-//! Totem's `Policy`: this node's card, and its answers about possible rings.
+//! Totem's `Policy`: this node's voter state, and its answers about possible rings.
 
 use std::collections::VecDeque;
 use std::fmt;
@@ -7,16 +7,16 @@ use std::sync::Arc;
 use totem::{Assessment, BootTime, Member, NodeId, Policy, Ring};
 
 use crate::amendment::Amendment;
-use crate::card::{self, Ballot, Card, FileTerms, IdRun, Verdict};
 use crate::disk::DiskId;
 use crate::high_water::HighWater;
 use crate::listening::Listening;
 use crate::message::Message;
 use crate::replica::Replica;
-use crate::roll::Roll;
 use crate::rules::Rules;
-use crate::stamp::Stamp;
 use crate::stored::Local;
+use crate::version::RecordVersion;
+use crate::voter_set::VoterSet;
+use crate::voter_state::{self, Ballot, FileTerms, IdRun, Verdict, VoterState};
 use crate::{Absence, Config, Obstacle, Settings, founding, judge, timing};
 
 const FOREIGN_RULES_KEPT: usize = 4;
@@ -33,7 +33,7 @@ pub struct Electorate {
     feature_level: u32,
     pub listening: Listening,
     /// Until then this node may be bound by promises of an earlier run.
-    pub forgetful_until: BootTime,
+    pub restart_wait_until: BootTime,
     pub unblocked: bool,
     pub stopping: bool,
     pub leader: Option<(u64, NodeId)>,
@@ -55,33 +55,42 @@ pub struct Electorate {
 
 impl fmt::Debug for Electorate {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.card(BootTime::NEVER).fmt(f)
+        self.voter_state(BootTime::NEVER).fmt(f)
     }
 }
 
 /// The nodes that belong in one ring with this one, and the rules that would judge it.
-struct Bench<'a, 'b> {
+struct EligibleSet<'a, 'b> {
     ballots: Vec<&'a Ballot<'b>>,
     source: &'a Ballot<'b>,
     rules: Rules,
     provisional: bool,
 }
 
-impl Bench<'_, '_> {
+impl EligibleSet<'_, '_> {
     fn refused(&self, all: &[Ballot<'_>]) -> Vec<NodeId> {
         let seated = |id: &NodeId| self.ballots.binary_search_by_key(id, |ballot| ballot.id).is_ok();
         all.iter().map(|ballot| ballot.id).filter(|id| !seated(id)).collect()
     }
 }
 
-fn file_terms(roll: &Roll, join_only: bool, permit: bool, was_reset: bool) -> FileTerms {
-    let all = if roll.listed { roll.named_votes() } else { roll.expected_votes() };
-    FileTerms { join_only, bar: roll.bar(), all, waits_for_all: roll.waits_for_all(), permit, was_reset }
+fn file_terms(voter_set: &VoterSet, join_only: bool, permit: bool, was_reset: bool) -> FileTerms {
+    let all = if voter_set.listed { voter_set.named_votes() } else { voter_set.expected_votes() };
+    FileTerms {
+        join_only,
+        threshold: voter_set.threshold(),
+        all,
+        waits_for_all: voter_set.waits_for_all(),
+        permit,
+        was_reset,
+    }
 }
 
-/// Whether a card's record is an ancestor of these rules, or at least was not forced apart from them.
-fn is_of_lineage(rules: &Rules, card: &Card) -> bool {
-    (card.stamp.epoch as usize).checked_sub(1).is_none_or(|last| rules.forced.get(last) == Some(&card.fork))
+/// Whether a voter state's record is an ancestor of these rules, or at least was not forced apart from them.
+fn is_of_lineage(rules: &Rules, voter_state: &VoterState) -> bool {
+    (voter_state.version.epoch as usize)
+        .checked_sub(1)
+        .is_none_or(|last| rules.forced.get(last) == Some(&voter_state.fork))
 }
 
 impl Electorate {
@@ -90,21 +99,21 @@ impl Electorate {
         config: &Config,
         local: &Local,
         replica: Replica,
-        forgetful_until: BootTime,
+        restart_wait_until: BootTime,
         seed: u64,
     ) -> Self {
-        let roll = Roll::seed(&config.settings);
+        let voter_set = VoterSet::seed(&config.settings);
         Self {
             me: config.id,
             replica,
-            file: file_terms(&roll, config.join_only, local.permit, local.was_reset),
+            file: file_terms(&voter_set, config.join_only, local.permit, local.was_reset),
             unrecorded: Vec::new(),
             disk: local.disk,
             feature_level: config.feature_level,
-            listening: Listening::new(now, timing::listening(roll.options.token_timeout)),
-            own_votes: roll.votes_of(config.id),
-            seed: Rules::seed(roll),
-            forgetful_until,
+            listening: Listening::new(now, timing::listening(voter_set.options.token_timeout)),
+            own_votes: voter_set.votes_of(config.id),
+            seed: Rules::seed(voter_set),
+            restart_wait_until,
             unblocked: false,
             stopping: false,
             leader: None,
@@ -120,17 +129,18 @@ impl Electorate {
     }
 
     pub fn set_file(&mut self, settings: &Settings) {
-        let roll = Roll::seed(settings);
+        let voter_set = VoterSet::seed(settings);
         let FileTerms { join_only, permit, was_reset, .. } = self.file;
-        (self.file, self.own_votes) = (file_terms(&roll, join_only, permit, was_reset), roll.votes_of(self.me));
-        self.seed = Rules::seed(roll);
+        (self.file, self.own_votes) =
+            (file_terms(&voter_set, join_only, permit, was_reset), voter_set.votes_of(self.me));
+        self.seed = Rules::seed(voter_set);
     }
 
     /// To be called when the file or the record's rules have changed.
     pub fn compare_file_with_record(&mut self) {
         let rules = self.rules();
         let known = |id: &NodeId| rules.founded && (rules.counts_on(*id) || rules.removed.contains(id));
-        let unknown: Vec<NodeId> = self.seed.roll.voters.keys().copied().filter(|id| !known(id)).collect();
+        let unknown: Vec<NodeId> = self.seed.voter_set.voters.keys().copied().filter(|id| !known(id)).collect();
         self.unrecorded = IdRun::of(&unknown);
     }
 
@@ -143,14 +153,20 @@ impl Electorate {
     }
 
     /// A founded record that this node must not go against: any while it is blank, otherwise a newer one.
-    pub fn heard(&self) -> Option<(Stamp, NodeId)> {
-        self.listening.newest_heard().filter(|(stamp, _)| !self.rules().founded || *stamp > self.replica.stamp())
+    pub fn heard(&self) -> Option<(RecordVersion, NodeId)> {
+        self.listening.newest_heard().filter(|(version, _)| !self.rules().founded || *version > self.replica.version())
     }
 
     /// What keeps a ring of this node alone from passing. None is installed until it would pass.
     pub fn obstacle_alone(&self, now: BootTime, me: Member) -> Option<Obstacle> {
-        let card = self.card(now);
-        let ballot = Ballot { id: me.id, incarnation: me.incarnation, witness: me.witness, durable: true, card: &card };
+        let voter_state = self.voter_state(now);
+        let ballot = Ballot {
+            id: me.id,
+            incarnation: me.incarnation,
+            witness: me.witness,
+            durable: true,
+            voter_state: &voter_state,
+        };
         judge::obstacle(self.rules(), &[&ballot], &[])
     }
 
@@ -174,24 +190,26 @@ impl Electorate {
         [self.rules(), &self.seed].into_iter().chain(&self.foreign_rules)
     }
 
-    fn rules_of(&self, card: &Card) -> Option<&Rules> {
-        self.known_rules().find(|rules| rules.fingerprint == card.rules)
+    fn rules_of(&self, voter_state: &VoterState) -> Option<&Rules> {
+        self.known_rules().find(|rules| rules.fingerprint == voter_state.rules)
     }
 
     /// Why a node that this one reaches is kept out of its ring, if the rules are the cause.
-    pub fn objection_to(&self, id: NodeId, card: &Card) -> Option<Absence> {
+    pub fn objection_to(&self, id: NodeId, voter_state: &VoterState) -> Option<Absence> {
         let rules = self.rules();
-        let newer = self.rules_of(card).filter(|_| card.stamp > self.replica.stamp());
-        let own = self.card(BootTime::NEVER);
-        if rules.founded && card.founded && card.cluster != rules.cluster {
+        let newer = self.rules_of(voter_state).filter(|_| voter_state.version > self.replica.version());
+        let own = self.voter_state(BootTime::NEVER);
+        if rules.founded && voter_state.founded && voter_state.cluster != rules.cluster {
             Some(Absence::FoundedApart)
-        } else if card.needed_level > self.feature_level || card.feature_level < rules.feature_level {
+        } else if voter_state.needed_level > self.feature_level || voter_state.feature_level < rules.feature_level {
             Some(Absence::OtherFeatureLevel)
-        } else if newer.map_or(card.stamp.epoch <= own.stamp.epoch && !is_of_lineage(rules, card), |newer| {
-            !is_of_lineage(newer, &own)
-        }) {
+        } else if newer
+            .map_or(voter_state.version.epoch <= own.version.epoch && !is_of_lineage(rules, voter_state), |newer| {
+                !is_of_lineage(newer, &own)
+            })
+        {
             Some(Absence::ForcedApart)
-        } else if newer.unwrap_or(rules).admits(id, card.votes) {
+        } else if newer.unwrap_or(rules).admits(id, voter_state.votes) {
             None
         } else {
             Some(if rules.removed.contains(&id) { Absence::Removed } else { Absence::NotListed })
@@ -206,39 +224,42 @@ impl Electorate {
     }
 
     /// `None` until the newest record's high-water marks are here, if they matter. What a member of this node's ring
-    /// last said may be older than its mark, so it is held against it only if the cards are `fresh`.
-    fn obstacle(&mut self, bench: &Bench<'_, '_>, fresh: bool) -> Option<Option<Obstacle>> {
-        let (Bench { ballots, rules, source, .. }, highest) = (bench, bench.source.card.high_water);
+    /// last said may be older than its mark, so it is held against it only if the voter states are `fresh`.
+    fn obstacle(&mut self, eligible: &EligibleSet<'_, '_>, fresh: bool) -> Option<Option<Obstacle>> {
+        let (EligibleSet { ballots, rules, source, .. }, highest) = (eligible, eligible.source.voter_state.high_water);
         let is_member = |ballot: &Ballot<'_>| {
             let member = self.passing_ring.as_ref().and_then(|ring| ring.member(ballot.id));
             ballot.id != self.me && member.is_some_and(|it| it.incarnation == ballot.incarnation)
         };
-        let mut behind: Vec<&Ballot<'_>> =
-            ballots.iter().copied().filter(|it| it.card.stamp < highest && (fresh || !is_member(it))).collect();
+        let mut behind: Vec<&Ballot<'_>> = ballots
+            .iter()
+            .copied()
+            .filter(|it| it.voter_state.version < highest && (fresh || !is_member(it)))
+            .collect();
         let own = self.replica.record().map(|record| &record.high_water);
         let marks = own.into_iter().chain([&self.foreign_high_water]).find(|marks| marks.highest() == highest);
-        behind.retain(|it| marks.is_none_or(|marks| it.card.stamp < marks.of(it.id)));
+        behind.retain(|it| marks.is_none_or(|marks| it.voter_state.version < marks.of(it.id)));
         let obstacle = judge::obstacle(rules, ballots, &Vec::from_iter(behind.iter().map(|it| it.id)));
         if marks.is_none() && obstacle.is_some() && obstacle != judge::obstacle(rules, ballots, &[]) {
-            self.wanted_rules = Some((source.id, source.card.rules));
+            self.wanted_rules = Some((source.id, source.voter_state.rules));
             return None;
         }
         Some(obstacle)
     }
 
-    fn bench<'a, 'b>(&mut self, all: &'a [Ballot<'b>]) -> Option<Bench<'a, 'b>> {
+    fn eligible<'a, 'b>(&mut self, all: &'a [Ballot<'b>]) -> Option<EligibleSet<'a, 'b>> {
         let own = all.iter().find(|ballot| ballot.id == self.me)?;
         let mut ballots: Vec<&Ballot<'b>> = all.iter().collect();
         let mut provisional = false;
         // An unfinished founding yields to a finished one, and among files the most demanding seeds the record.
         let age = |ballot: &&'a Ballot<'b>| {
-            let file = ballot.card.file.map(|file| (!file.join_only, file.bar.expected));
-            (ballot.card.founded, ballot.card.stamp, file, ballot.id == own.id)
+            let file = ballot.voter_state.file.map(|file| (!file.join_only, file.threshold.expected));
+            (ballot.voter_state.founded, ballot.voter_state.version, file, ballot.id == own.id)
         };
         loop {
             let source = ballots.iter().copied().max_by_key(age)?;
-            let (mine, newest) = (own.card, source.card);
-            let forked = newest.stamp.epoch == mine.stamp.epoch && newest.fork != mine.fork;
+            let (mine, newest) = (own.voter_state, source.voter_state);
+            let forked = newest.version.epoch == mine.version.epoch && newest.fork != mine.fork;
             let apart = (mine.founded && (newest.cluster != mine.cluster || forked))
                 || (newest.needed_level > mine.feature_level && source.id != own.id);
             let rules = self.rules_of(newest).cloned();
@@ -251,44 +272,52 @@ impl Electorate {
             };
             // One node of a pair can commit nothing, so it could never give a newcomer its seat.
             let seats_are_closed = rules.founded
-                && rules.roll.is_two_node()
-                && !rules.roll.voters.iter().all(|(id, voter)| voter.votes() == 0 || card::is_present(&ballots, *id));
+                && rules.voter_set.is_two_node()
+                && !rules
+                    .voter_set
+                    .voters
+                    .iter()
+                    .all(|(id, voter)| voter.votes() == 0 || voter_state::is_present(&ballots, *id));
             let admits = |id, votes| rules.admits(id, votes) && (!seats_are_closed || rules.named().any(|it| it == id));
             if source.id != own.id && !admits(own.id, mine.votes) {
                 ballots.retain(|ballot| ballot.id == own.id);
                 continue;
             }
             ballots.retain(|ballot| {
-                let card = ballot.card;
-                let kin = !card.founded || (card.cluster == rules.cluster && is_of_lineage(&rules, card));
+                let voter_state = ballot.voter_state;
+                let kin = !voter_state.founded
+                    || (voter_state.cluster == rules.cluster && is_of_lineage(&rules, voter_state));
                 ballot.id == own.id
                     || ballot.id == source.id
-                    || (kin && card.feature_level >= rules.feature_level && admits(ballot.id, card.votes))
+                    || (kin && voter_state.feature_level >= rules.feature_level && admits(ballot.id, voter_state.votes))
             });
             let unnamed = !rules.founded && ballots.iter().any(|ballot| !rules.counts_on(ballot.id));
-            let rules =
-                if unnamed { rules.edited(|rules| founding::name_founders(&mut rules.roll, &ballots)) } else { rules };
-            return Some(Bench { ballots, source, rules, provisional });
+            let rules = if unnamed {
+                rules.edited(|rules| founding::name_founders(&mut rules.voter_set, &ballots))
+            } else {
+                rules
+            };
+            return Some(EligibleSet { ballots, source, rules, provisional });
         }
     }
 }
 
 impl Policy for Electorate {
-    type Card = Card;
+    type VoterState = VoterState;
     type Verdict = Verdict;
     type Message = Message;
 
-    fn card(&self, now: BootTime) -> Card {
+    fn voter_state(&self, now: BootTime) -> VoterState {
         let rules = self.rules();
-        Card {
+        VoterState {
             cluster: rules.cluster,
             founded: rules.founded,
-            stamp: self.replica.stamp(),
+            version: self.replica.version(),
             rules: rules.fingerprint,
             fork: rules.forced.last().copied().unwrap_or(0),
-            votes: rules.roll.voters.get(&self.me).map_or(self.own_votes, |voter| voter.spec.votes),
+            votes: rules.voter_set.voters.get(&self.me).map_or(self.own_votes, |voter| voter.spec.votes),
             file: (!rules.founded).then_some(self.file),
-            forgetful: now < self.forgetful_until,
+            in_restart_wait: now < self.restart_wait_until,
             unblocked: self.unblocked,
             stopping: self.stopping,
             leader: self.leader,
@@ -303,45 +332,47 @@ impl Policy for Electorate {
         }
     }
 
-    fn hear(&mut self, now: BootTime, from: NodeId, card: &Card) {
+    fn hear(&mut self, now: BootTime, from: NodeId, voter_state: &VoterState) {
         // A ring of restored nodes holds every node that their record names, so only others need to be heard.
         let rules = self.rules();
-        let matters = !rules.founded || (card.cluster == rules.cluster && !rules.counts_on(from));
-        self.listening.hear(now, from, (card.founded && matters).then_some(card.stamp));
+        let matters = !rules.founded || (voter_state.cluster == rules.cluster && !rules.counts_on(from));
+        self.listening.hear(now, from, (voter_state.founded && matters).then_some(voter_state.version));
     }
 
-    fn weight(card: &Card) -> u32 {
-        card.votes
+    fn weight(voter_state: &VoterState) -> u32 {
+        voter_state.votes
     }
 
     fn assess(&mut self, _: BootTime, all: &[Ballot<'_>]) -> Assessment {
-        let Some(bench) = self.bench(all) else { return Assessment { provisional: true, ..Assessment::default() } };
-        let refused = bench.refused(all);
+        let Some(eligible) = self.eligible(all) else {
+            return Assessment { provisional: true, ..Assessment::default() };
+        };
+        let refused = eligible.refused(all);
         if !refused.is_empty() {
             self.removed_callers = refused.iter().copied().filter(|id| self.rules().removed.contains(id)).collect();
         }
-        let obstacle = self.obstacle(&bench, false);
+        let obstacle = self.obstacle(&eligible, false);
         Assessment {
             refused,
             passes: obstacle == Some(None),
-            keeps_leader: judge::sitting_leader(&bench.ballots).is_some(),
-            provisional: bench.provisional || obstacle.is_none(),
+            keeps_leader: judge::sitting_leader(&eligible.ballots).is_some(),
+            provisional: eligible.provisional || obstacle.is_none(),
         }
     }
 
     fn choose_leader(&mut self, all: &[Ballot<'_>]) -> Option<NodeId> {
-        self.bench(all).and_then(|bench| judge::choose_leader(&bench.rules, &bench.ballots))
+        self.eligible(all).and_then(|eligible| judge::choose_leader(&eligible.rules, &eligible.ballots))
     }
 
     fn judge(&mut self, _: BootTime, all: &[Ballot<'_>]) -> Option<Verdict> {
-        let bench = self.bench(all).filter(|bench| !bench.provisional)?;
-        let refused = bench.refused(all);
-        let obstacle = self.obstacle(&bench, true)?;
-        let Bench { ballots, source, mut rules, .. } = bench;
+        let eligible = self.eligible(all).filter(|eligible| !eligible.provisional)?;
+        let refused = eligible.refused(all);
+        let obstacle = self.obstacle(&eligible, true)?;
+        let EligibleSet { ballots, source, mut rules, .. } = eligible;
         if !rules.founded && obstacle.is_none() {
             rules = rules.edited(|rules| {
                 rules.cluster = if rules.cluster == 0 { self.rng.u64(1..) } else { rules.cluster };
-                founding::bind_founders(&mut rules.roll, &ballots);
+                founding::bind_founders(&mut rules.voter_set, &ballots);
             });
         }
         let stateless = ballots.iter().filter(|ballot| obstacle.is_some() && judge::lacks_record(&rules, ballot));
@@ -352,14 +383,14 @@ impl Policy for Electorate {
             obstacle,
             refused,
             source: source.id,
-            stamp: source.card.stamp,
-            claimed_votes: card::claimed_votes(&ballots),
+            version: source.voter_state.version,
+            claimed_votes: voter_state::claimed_votes(&ballots),
         })
     }
 
-    fn abridge(&self, verdict: &Verdict, card: &Card) -> Verdict {
+    fn abridge(&self, verdict: &Verdict, voter_state: &VoterState) -> Verdict {
         let Some(Amendment::Whole(rules)) = &verdict.rules else { return verdict.clone() };
-        let base = if rules.fingerprint == card.rules { Some(rules) } else { self.rules_of(card) };
+        let base = if rules.fingerprint == voter_state.rules { Some(rules) } else { self.rules_of(voter_state) };
         Verdict { rules: Some(Amendment::new(base, rules)), ..verdict.clone() }
     }
 

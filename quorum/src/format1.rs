@@ -346,7 +346,7 @@ mod tests {
                 assert!(contents.format == super::FORMAT && Stored::from_journal(&contents, 0).is_ok(), "{path}");
                 for entry in contents.entries {
                     let converted = super::convert(entry).unwrap();
-                    let current: stored::Entry<'_> = codec::decode(&converted).unwrap();
+                    let current: stored::JournalEntry<'_> = codec::decode(&converted).unwrap();
                     assert!(current.encode() == converted, "{path}");
                 }
             }

@@ -2,29 +2,31 @@
 
 use totem::NodeId;
 
-use crate::card::{Ballot, is_present};
 use crate::disk::DiskId;
 use crate::rules::Rules;
 use crate::tally::Tally;
+use crate::voter_state::{Ballot, is_present};
 use crate::{Obstacle, founding};
 
 /// Whether a member has no record of this cluster, or in a founding may not help to make one.
 pub fn lacks_record(rules: &Rules, ballot: &Ballot<'_>) -> bool {
-    if rules.founded { ballot.card.cluster != rules.cluster } else { !founding::may_found(ballot) }
+    if rules.founded { ballot.voter_state.cluster != rules.cluster } else { !founding::may_found(ballot) }
 }
 
-/// The members whose disks some roll does not bind. A founding binds those that it finds.
+/// The members whose disks some voter set does not bind. A founding binds those that it finds.
 pub fn unbound(rules: &Rules, ballots: &[&Ballot<'_>]) -> Vec<(NodeId, DiskId)> {
-    let disks = ballots.iter().map(|ballot| (ballot.id, ballot.card.disk));
-    disks.filter(|(id, disk)| rules.founded && !rules.rolls().all(|roll| roll.binds(*id, *disk))).collect()
+    let disks = ballots.iter().map(|ballot| (ballot.id, ballot.voter_state.disk));
+    disks
+        .filter(|(id, disk)| rules.founded && !rules.voter_sets().all(|voter_set| voter_set.binds(*id, *disk)))
+        .collect()
 }
 
 /// `None` if the ring passes. For a founding, `rules` name the founders already. `rolled_back` is sorted: the
 /// members that show less than their disks once had.
 pub fn obstacle(rules: &Rules, ballots: &[&Ballot<'_>], rolled_back: &[NodeId]) -> Option<Obstacle> {
     let (ids, unbound) = (ballots.iter().map(|ballot| ballot.id), unbound(rules, ballots));
-    let by_id = Tally::by_id(rules.rolls(), ids.clone());
-    let by_disk = if rules.founded { &Tally::new(rules.rolls(), ids, &unbound) } else { &by_id };
+    let by_id = Tally::by_id(rules.voter_sets(), ids.clone());
+    let by_disk = if rules.founded { &Tally::new(rules.voter_sets(), ids, &unbound) } else { &by_id };
     let present = |id: NodeId| is_present(ballots, id);
     let those =
         |test: &dyn Fn(usize) -> bool| (0..ballots.len()).filter(|&at| test(at)).map(|at| ballots[at].id).collect();
@@ -35,8 +37,10 @@ pub fn obstacle(rules: &Rules, ballots: &[&Ballot<'_>], rolled_back: &[NodeId]) 
     if let Some(shortfall) = by_id.shortfall(|_| true) {
         return Some(shortfall);
     }
-    let all_voters = rules.rolls().all(|roll| roll.voters.iter().all(|(id, voter)| voter.votes() == 0 || present(*id)));
-    if rules.roll.waits_for_all() && !all_voters && !ballots.iter().any(|ballot| ballot.card.unblocked) {
+    let all_voters = rules
+        .voter_sets()
+        .all(|voter_set| voter_set.voters.iter().all(|(id, voter)| voter.votes() == 0 || present(*id)));
+    if rules.voter_set.waits_for_all() && !all_voters && !ballots.iter().any(|ballot| ballot.voter_state.unblocked) {
         return Some(Obstacle::WaitForAll);
     }
     if !rules.founded
@@ -45,7 +49,7 @@ pub fn obstacle(rules: &Rules, ballots: &[&Ballot<'_>], rolled_back: &[NodeId]) 
         return Some(obstacle);
     }
 
-    // A member may have stored a step, or committed to a ring, that it no longer knows of. With every voter here,
+    // A member may have stored a log entry, or committed to a ring, that it no longer knows of. With every voter here,
     // some other member knows of it too, unless such members could have acted alone. For that to hold of this ring
     // in its turn, members that pass must have its sequence on disk.
     let intact = |at: usize| !blank(at) && rolled_back.binary_search(&ballots[at].id).is_err();
@@ -61,7 +65,7 @@ pub fn obstacle(rules: &Rules, ballots: &[&Ballot<'_>], rolled_back: &[NodeId]) 
         let copies_suffice = complete && !by_id.others_could_commit(|at| !blank(at) && durable(at));
         if !copies_suffice || !holds_everyone(rules, ballots) {
             let doubted = |at: usize| !intact(at) || unbound.iter().any(|(id, _)| *id == ballots[at].id);
-            let restored = |at: usize| doubted(at) && !blank(at) && rules.roll.disks.contains_key(&ballots[at].id);
+            let restored = |at: usize| doubted(at) && !blank(at) && rules.voter_set.disks.contains_key(&ballots[at].id);
             return Some(match by_id.passes(|at| !doubted(at) || restored(at)) {
                 true => Obstacle::Restored(those(&restored)),
                 false => Obstacle::NoState(those(&doubted)),
@@ -75,42 +79,43 @@ pub fn obstacle(rules: &Rules, ballots: &[&Ballot<'_>], rolled_back: &[NodeId]) 
 
     // A node that has just started may have promised anyone who is not here.
     let whole = holds_every_possible_lease(rules, ballots, &unbound);
-    let forgetful = |at: usize| ballots[at].card.forgetful && !whole;
+    let in_restart_wait = |at: usize| ballots[at].voter_state.in_restart_wait && !whole;
     let passes = match excused {
-        true => by_id.passes(|at| !forgetful(at)),
-        false => by_disk.bound_members_pass(|at| trusted(at) && !forgetful(at)),
+        true => by_id.passes(|at| !in_restart_wait(at)),
+        false => by_disk.bound_members_pass(|at| trusted(at) && !in_restart_wait(at)),
     };
-    (!passes).then(|| Obstacle::JustStarted(those(&forgetful)))
+    (!passes).then(|| Obstacle::JustStarted(those(&in_restart_wait)))
 }
 
 /// Every voter, suspended or not, and every node that some member's file lists.
 fn holds_everyone(rules: &Rules, ballots: &[&Ballot<'_>]) -> bool {
-    let in_files = ballots.iter().flat_map(|ballot| &ballot.card.unrecorded).flat_map(|run| run.ids());
-    let voters = rules.rolls().flat_map(|roll| roll.voters.keys().copied());
+    let in_files = ballots.iter().flat_map(|ballot| &ballot.voter_state.unrecorded).flat_map(|run| run.ids());
+    let voters = rules.voter_sets().flat_map(|voter_set| voter_set.voters.keys().copied());
     voters.chain(in_files.filter(|id| !rules.removed.contains(id))).all(|id| is_present(ballots, id))
 }
 
 fn sign_of_a_newer_record(ballots: &[&Ballot<'_>]) -> Option<Obstacle> {
-    let newest = ballots.iter().map(|ballot| ballot.card.stamp).max();
-    match ballots.iter().filter_map(|ballot| ballot.card.hears).max() {
-        Some((stamp, peer)) if Some(stamp) > newest => Some(Obstacle::ClusterExists(peer)),
-        _ => ballots.iter().any(|ballot| ballot.card.listening).then_some(Obstacle::Listening),
+    let newest = ballots.iter().map(|ballot| ballot.voter_state.version).max();
+    match ballots.iter().filter_map(|ballot| ballot.voter_state.hears).max() {
+        Some((version, peer)) if Some(version) > newest => Some(Obstacle::ClusterExists(peer)),
+        _ => ballots.iter().any(|ballot| ballot.voter_state.listening).then_some(Obstacle::Listening),
     }
 }
 
 /// Only a host whose disk the record binds reports quorum, and it is not here if another disk has its id.
 fn holds_every_possible_lease(rules: &Rules, ballots: &[&Ballot<'_>], unbound: &[(NodeId, DiskId)]) -> bool {
-    let replaces =
-        |(id, disk): &(NodeId, DiskId)| rules.rolls().any(|roll| roll.disks.get(id).is_some_and(|it| it != disk));
+    let replaces = |(id, disk): &(NodeId, DiskId)| {
+        rules.voter_sets().any(|voter_set| voter_set.disks.get(id).is_some_and(|it| it != disk))
+    };
     rules.departing.is_empty()
         && rules.named().all(|id| is_present(ballots, id))
         && !unbound.iter().any(replaces)
-        && (rules.founded || rules.roll.listed || rules.roll.empty_seats == 0)
+        && (rules.founded || rules.voter_set.listed || rules.voter_set.empty_seats == 0)
 }
 
 /// The leader of the last quorate ring that any of them was in.
 pub fn sitting_leader(ballots: &[&Ballot<'_>]) -> Option<NodeId> {
-    let (_, leader) = ballots.iter().filter_map(|ballot| ballot.card.leader).max()?;
+    let (_, leader) = ballots.iter().filter_map(|ballot| ballot.voter_state.leader).max()?;
     is_present(ballots, leader).then_some(leader)
 }
 
@@ -118,11 +123,11 @@ pub fn sitting_leader(ballots: &[&Ballot<'_>]) -> Option<NodeId> {
 /// no quorum until it has stored the record, so it comes last.
 pub fn choose_leader(rules: &Rules, ballots: &[&Ballot<'_>]) -> Option<NodeId> {
     let sitting = sitting_leader(ballots);
-    let deposed: Vec<NodeId> = ballots.iter().filter_map(|ballot| ballot.card.deposes).collect();
+    let deposed: Vec<NodeId> = ballots.iter().filter_map(|ballot| ballot.voter_state.deposes).collect();
     let rank = |ballot: &&Ballot<'_>| {
-        let spec = &rules.roll.voters.get(&ballot.id).filter(|voter| !voter.spec.witness && !ballot.witness)?.spec;
-        let (willing, staying) = (!deposed.contains(&ballot.id), !ballot.card.stopping);
-        let bound = !rules.founded || rules.roll.binds(ballot.id, ballot.card.disk);
+        let spec = &rules.voter_set.voters.get(&ballot.id).filter(|voter| !voter.spec.witness && !ballot.witness)?.spec;
+        let (willing, staying) = (!deposed.contains(&ballot.id), !ballot.voter_state.stopping);
+        let bound = !rules.founded || rules.voter_set.binds(ballot.id, ballot.voter_state.disk);
         Some((willing, bound, sitting == Some(ballot.id), staying, spec.priority, std::cmp::Reverse(ballot.id)))
     };
     ballots.iter().filter_map(rank).max().map(|(.., id)| id.0)

@@ -3,7 +3,6 @@
 #![forbid(unsafe_code)]
 
 mod amendment;
-mod card;
 mod config;
 mod describe;
 mod disk;
@@ -25,16 +24,17 @@ mod node;
 mod record;
 mod replica;
 mod request;
-mod roll;
 mod rules;
 mod saver;
-mod stamp;
 mod status;
 mod stored;
 mod tally;
 mod threshold;
 mod timing;
 mod upkeep;
+mod version;
+mod voter_set;
+mod voter_state;
 mod writes;
 
 pub use config::*;

@@ -4,26 +4,26 @@ use std::collections::VecDeque;
 
 use minicbor::{Decode, Encode};
 
-use crate::stamp::Stamp;
+use crate::version::RecordVersion;
 
 /// A copy that has missed more rings than this is taken to lag.
 const RINGS_KEPT: usize = 512;
 
-/// A record's stamp, and the revision that its attributes had then.
-pub type Point = (Stamp, u64);
+/// A record's version, and the revision that its attributes had then.
+pub type Point = (RecordVersion, u64);
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Encode, Decode)]
 pub struct Lineage {
     /// Where each earlier ring left the record, oldest first.
     #[n(0)]
     ring_ends: VecDeque<Point>,
-    /// A ring makes a step only when the one before has committed, so the copy itself proves this.
+    /// A ring makes a log entry only when the one before has committed, so the copy itself proves this.
     #[n(1)]
-    committed: Option<Stamp>,
+    committed: Option<RecordVersion>,
 }
 
 impl Lineage {
-    pub fn advance(&mut self, from: Point, to: Stamp) {
+    pub fn advance(&mut self, from: Point, to: RecordVersion) {
         if to.shares_ring_with(from.0) {
             self.committed = Some(from.0);
         } else {
@@ -32,7 +32,7 @@ impl Lineage {
         }
     }
 
-    pub fn committed(&self) -> Option<Stamp> {
+    pub fn committed(&self) -> Option<RecordVersion> {
         self.committed
     }
 
@@ -40,16 +40,16 @@ impl Lineage {
         self.ring_ends.iter().copied().chain([last])
     }
 
-    /// Whether the record, which is now at `last`, once had that stamp.
-    pub fn includes(&self, last: Point, stamp: Stamp) -> bool {
-        let too_old = self.ring_ends.len() >= RINGS_KEPT && stamp < self.ring_ends[0].0;
-        too_old || self.ends(last).any(|(end, _)| end.shares_ring_with(stamp) && end.version >= stamp.version)
+    /// Whether the record, which is now at `last`, once had that version.
+    pub fn includes(&self, last: Point, version: RecordVersion) -> bool {
+        let too_old = self.ring_ends.len() >= RINGS_KEPT && version < self.ring_ends[0].0;
+        too_old || self.ends(last).any(|(end, _)| end.shares_ring_with(version) && end.index >= version.index)
     }
 
     /// The last revision that two records have in common.
     pub fn shared_revision(&self, last: Point, other: &Self, its_last: Point) -> u64 {
-        let shared = |(stamp, revision): Point| {
-            other.ends(its_last).find(|(end, _)| end.shares_ring_with(stamp)).map(|(_, its)| its.min(revision))
+        let shared = |(version, revision): Point| {
+            other.ends(its_last).find(|(end, _)| end.shares_ring_with(version)).map(|(_, its)| its.min(revision))
         };
         self.ends(last).rev().find_map(shared).unwrap_or(0)
     }
@@ -61,16 +61,16 @@ mod tests {
 
     use super::*;
 
-    fn stamp(ring: u64, version: u64) -> Stamp {
-        Stamp { ring: RingSeq(ring), version, ..Stamp::default() }
+    fn version(ring: u64, index: u64) -> RecordVersion {
+        RecordVersion { ring: RingSeq(ring), index, ..RecordVersion::default() }
     }
 
-    /// One step in each of these rings, each of them a write.
+    /// One entry in each of these rings, each of them a write.
     fn after(rings: impl IntoIterator<Item = u64>) -> (Lineage, Point) {
         let (mut lineage, mut last) = (Lineage::default(), Point::default());
-        for (ring, version) in rings.into_iter().zip(1..) {
-            lineage.advance(last, stamp(ring, version));
-            last = (stamp(ring, version), version);
+        for (ring, index) in rings.into_iter().zip(1..) {
+            lineage.advance(last, version(ring, index));
+            last = (version(ring, index), index);
         }
         (lineage, last)
     }
@@ -78,11 +78,11 @@ mod tests {
     #[test]
     fn a_record_includes_its_own_past_and_no_other() {
         let (lineage, last) = after([1, 1, 1, 4, 4]);
-        for (ring, version, included) in [(1, 1, true), (1, 3, true), (1, 4, false), (2, 4, false), (4, 5, true)] {
-            assert_eq!(lineage.includes(last, stamp(ring, version)), included, "{ring}.{version}");
+        for (ring, index, included) in [(1, 1, true), (1, 3, true), (1, 4, false), (2, 4, false), (4, 5, true)] {
+            assert_eq!(lineage.includes(last, version(ring, index)), included, "{ring}.{index}");
         }
-        assert!(!lineage.includes(last, Stamp { members: 7, ..stamp(4, 4) }));
-        assert_eq!(lineage.committed(), Some(stamp(4, 4)));
+        assert!(!lineage.includes(last, RecordVersion { members: 7, ..version(4, 4) }));
+        assert_eq!(lineage.committed(), Some(version(4, 4)));
     }
 
     #[test]
@@ -96,6 +96,6 @@ mod tests {
     fn only_so_many_rings_are_kept() {
         let (lineage, last) = after(1..2000);
         assert_eq!(lineage.ring_ends.len(), RINGS_KEPT);
-        assert!(lineage.includes(last, stamp(3, 3)));
+        assert!(lineage.includes(last, version(3, 3)));
     }
 }

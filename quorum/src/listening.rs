@@ -6,14 +6,14 @@ use std::time::Duration;
 
 use totem::{BootTime, NodeId};
 
-use crate::stamp::Stamp;
+use crate::version::RecordVersion;
 
 pub struct Listening {
     /// Long enough for a founded cluster to have called every node that it lacks.
     span: Duration,
     until: Option<BootTime>,
     /// Each with when it is forgotten. Only peers with a session are heard, which bounds this.
-    heard: BTreeMap<NodeId, (Stamp, BootTime)>,
+    heard: BTreeMap<NodeId, (RecordVersion, BootTime)>,
 }
 
 impl Listening {
@@ -33,16 +33,16 @@ impl Listening {
         self.until = Some(now + self.span);
     }
 
-    /// `newer` is the stamp of the peer's record, if that is one to wait for.
-    pub fn hear(&mut self, now: BootTime, from: NodeId, newer: Option<Stamp>) {
+    /// `newer` is the version of the peer's record, if that is one to wait for.
+    pub fn hear(&mut self, now: BootTime, from: NodeId, newer: Option<RecordVersion>) {
         match newer {
-            Some(stamp) => self.heard.insert(from, (stamp, now + self.span)),
+            Some(version) => self.heard.insert(from, (version, now + self.span)),
             None => self.heard.remove(&from),
         };
     }
 
-    pub fn newest_heard(&self) -> Option<(Stamp, NodeId)> {
-        self.heard.iter().map(|(id, (stamp, _))| (*stamp, *id)).max()
+    pub fn newest_heard(&self) -> Option<(RecordVersion, NodeId)> {
+        self.heard.iter().map(|(id, (version, _))| (*version, *id)).max()
     }
 
     /// True if something has ended.

@@ -10,7 +10,7 @@ use crate::host_file::Support;
 use crate::merge::EditId;
 use crate::replica::CatchUp;
 use crate::rules::Rules;
-use crate::stamp::Stamp;
+use crate::version::RecordVersion;
 use crate::{AttrWrite, NodeSpec, Settings};
 
 #[derive(Clone, Debug, Encode, Decode)]
@@ -25,7 +25,7 @@ pub enum Message {
         #[n(0)]
         cluster: u64,
         #[n(1)]
-        stamp: Stamp,
+        version: RecordVersion,
     },
     /// For the daemon.
     #[n(3)]
@@ -40,7 +40,7 @@ pub enum RingMessage {
     #[n(0)]
     Fetch {
         #[n(0)]
-        have: Stamp,
+        have: RecordVersion,
     },
     #[n(1)]
     Fetched(#[n(0)] CatchUp),
@@ -49,7 +49,7 @@ pub enum RingMessage {
         #[n(0)]
         catch_up: CatchUp,
         #[n(1)]
-        committed: Option<Stamp>,
+        committed: Option<RecordVersion>,
     },
     #[n(3)]
     Progress(#[n(0)] Progress),
@@ -57,11 +57,11 @@ pub enum RingMessage {
     #[n(4)]
     Committed {
         #[n(0)]
-        stamp: Option<Stamp>,
+        version: Option<RecordVersion>,
         #[n(1)]
         acknowledges: Option<u64>,
     },
-    /// Would the receiver's running promises pass the next roll of these rules?
+    /// Would the receiver's running promises pass the next voter set of these rules?
     #[n(5)]
     Check {
         #[n(0)]
@@ -102,9 +102,9 @@ pub struct Progress {
     #[n(0)]
     pub serial: u64,
     #[n(1)]
-    pub applied: Stamp,
+    pub applied: RecordVersion,
     #[n(2)]
-    pub on_disk: Stamp,
+    pub on_disk: RecordVersion,
     /// The last check that it passed.
     #[n(3)]
     pub checked: u64,

@@ -1,4 +1,4 @@
-//! The cluster's one piece of durable, replicated state, and the steps that change it.
+//! The cluster's one piece of durable, replicated state, and the entries that change it.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -11,7 +11,7 @@ use crate::high_water::{Checkpoint, HighWater};
 use crate::keys::Keys;
 use crate::lineage::{Lineage, Point};
 use crate::rules::Rules;
-use crate::stamp::Stamp;
+use crate::version::RecordVersion;
 use crate::{ATTR_OVERHEAD, Attr, Refusal};
 
 #[derive(Clone, Debug, PartialEq, Eq, Encode, Decode)]
@@ -40,11 +40,11 @@ pub struct Receipt {
 }
 
 #[derive(Clone, Debug, Default, Encode, Decode)]
-pub struct Step {
+pub struct LogEntry {
     #[n(0)]
-    pub base: Stamp,
+    pub base: RecordVersion,
     #[n(1)]
-    pub stamp: Stamp,
+    pub version: RecordVersion,
     #[cbor(n(2), with = "codec::strict")]
     pub rules: Option<Rules>,
     #[cbor(n(3), with = "codec::strict")]
@@ -58,7 +58,7 @@ pub struct Step {
     pub checkpoint: Option<Checkpoint>,
 }
 
-/// The encoding of `Step::writes`.
+/// The encoding of `LogEntry::writes`.
 mod writes {
     use bytes::Bytes;
     use minicbor::bytes::ByteSlice;
@@ -80,11 +80,11 @@ mod writes {
     }
 }
 
-impl Step {
+impl LogEntry {
     /// Roughly its encoded size.
     pub fn weight(&self) -> usize {
         let writes = self.writes.iter().map(|(key, value)| attr_size(key, value.as_ref().map_or(0, Bytes::len)));
-        let voters = self.rules.iter().flat_map(|rules| rules.rolls()).map(|roll| roll.voters.len());
+        let voters = self.rules.iter().flat_map(|rules| rules.voter_sets()).map(|voter_set| voter_set.voters.len());
         let outcomes = self.receipts.iter().flat_map(|(_, receipt)| &receipt.outcomes).map(|outcome| match outcome {
             Outcome::Written { .. } => 8,
             Outcome::Done(lines) => lines.iter().map(String::len).sum(),
@@ -101,7 +101,7 @@ pub fn attr_size(key: &str, value_length: usize) -> usize {
 #[derive(Clone, Debug, Encode, Decode)]
 pub struct Record<R = Rules> {
     #[n(0)]
-    pub stamp: Stamp,
+    pub version: RecordVersion,
     #[n(1)]
     pub rules: R,
     #[n(2)]
@@ -123,39 +123,39 @@ pub struct Record<R = Rules> {
 
 impl<R> Record<R> {
     pub fn with_rules<S>(self, rules: S) -> Record<S> {
-        let Self { stamp, rules: _, keys, attrs, attr_bytes, revision, receipts, lineage, high_water } = self;
-        Record { stamp, rules, keys, attrs, attr_bytes, revision, receipts, lineage, high_water }
+        let Self { version, rules: _, keys, attrs, attr_bytes, revision, receipts, lineage, high_water } = self;
+        Record { version, rules, keys, attrs, attr_bytes, revision, receipts, lineage, high_water }
     }
 }
 
 impl Record {
-    pub fn new(stamp: Stamp, rules: Rules) -> Self {
+    pub fn new(version: RecordVersion, rules: Rules) -> Self {
         let (keys, attrs, receipts, lineage, high_water) = Default::default();
-        Self { stamp, rules, keys, attrs, attr_bytes: 0, revision: 0, receipts, lineage, high_water }
+        Self { version, rules, keys, attrs, attr_bytes: 0, revision: 0, receipts, lineage, high_water }
     }
 
     pub fn point(&self) -> Point {
-        (self.stamp, self.revision)
+        (self.version, self.revision)
     }
 
-    pub fn apply(&mut self, step: &Step) {
-        self.lineage.advance(self.point(), step.stamp);
-        if let Some(checkpoint) = &step.checkpoint {
-            self.high_water.raise(&self.rules.roll, checkpoint, self.stamp);
+    pub fn apply(&mut self, entry: &LogEntry) {
+        self.lineage.advance(self.point(), entry.version);
+        if let Some(checkpoint) = &entry.checkpoint {
+            self.high_water.raise(&self.rules.voter_set, checkpoint, self.version);
         }
         // A force takes its members as they are.
-        if step.stamp.epoch > self.stamp.epoch {
+        if entry.version.epoch > self.version.epoch {
             self.high_water = HighWater::default();
         }
-        self.stamp = step.stamp;
-        if let Some(rules) = &step.rules {
+        self.version = entry.version;
+        if let Some(rules) = &entry.rules {
             self.rules = rules.clone();
             self.receipts.retain(|id, _| rules.admits(*id, 0));
         }
-        if let Some(keys) = &step.keys {
+        if let Some(keys) = &entry.keys {
             self.keys = keys.clone();
         }
-        for (key, value) in &step.writes {
+        for (key, value) in &entry.writes {
             self.revision = self.revision.saturating_add(1);
             let old = match value {
                 Some(value) => {
@@ -167,6 +167,6 @@ impl Record {
             };
             self.attr_bytes = self.attr_bytes.saturating_sub(old.map_or(0, |old| attr_size(key, old.value.len())));
         }
-        self.receipts.extend(step.receipts.iter().cloned());
+        self.receipts.extend(entry.receipts.iter().cloned());
     }
 }

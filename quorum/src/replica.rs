@@ -1,4 +1,4 @@
-//! This node's copy of the record: its recent steps, and how much of it is known to be committed.
+//! This node's copy of the record: its recent entries, and how much of it is known to be committed.
 
 use std::collections::{BTreeSet, VecDeque};
 use std::sync::Arc;
@@ -7,55 +7,55 @@ use minicbor::{Decode, Encode};
 use totem::codec;
 
 use crate::amendment::Amendment;
-use crate::record::{Record, Step};
+use crate::record::{LogEntry, Record};
 use crate::rules::Rules;
-use crate::stamp::Stamp;
+use crate::version::RecordVersion;
 use crate::{Attr, Event};
 
 /// Enough to catch up a slow witness, or a node that restarted, without the whole record.
 const LOG_BYTES: usize = 2 << 20;
-const LOG_STEPS: usize = 2048;
+const LOG_ENTRIES: usize = 2048;
 
 /// What brings one copy level with another.
 #[derive(Clone, Debug, Encode, Decode)]
 pub enum CatchUp {
     #[n(0)]
-    Steps(#[n(0)] Vec<SentStep>),
+    Entries(#[n(0)] Vec<SentEntry>),
     #[n(1)]
     Whole(#[n(0)] Box<Record<Amendment>>),
 }
 
-/// A step, with any new rules taken out, and given as an amendment of those before it.
+/// A log entry, with any new rules taken out, and given as an amendment of those before it.
 #[derive(Clone, Debug, Encode, Decode)]
-pub struct SentStep {
+pub struct SentEntry {
     #[cbor(n(0), with = "codec::shared")]
-    step: Arc<Step>,
+    entry: Arc<LogEntry>,
     #[cbor(n(1), with = "codec::strict")]
     rules: Option<Amendment>,
 }
 
-impl SentStep {
-    fn new(step: &Arc<Step>, before: &Rules) -> Self {
-        let Some(rules) = &step.rules else { return Self { step: step.clone(), rules: None } };
-        let step = Arc::new(Step { rules: None, ..Step::clone(step) });
-        Self { step, rules: Some(Amendment::new(Some(before), rules)) }
+impl SentEntry {
+    fn new(entry: &Arc<LogEntry>, before: &Rules) -> Self {
+        let Some(rules) = &entry.rules else { return Self { entry: entry.clone(), rules: None } };
+        let entry = Arc::new(LogEntry { rules: None, ..LogEntry::clone(entry) });
+        Self { entry, rules: Some(Amendment::new(Some(before), rules)) }
     }
 
     /// `None` if it does not follow on these rules.
-    pub fn restore(mut self, before: &Rules) -> Option<Arc<Step>> {
+    pub fn restore(mut self, before: &Rules) -> Option<Arc<LogEntry>> {
         if let Some(amendment) = self.rules {
-            Arc::make_mut(&mut self.step).rules = Some(amendment.apply([before])?);
+            Arc::make_mut(&mut self.entry).rules = Some(amendment.apply([before])?);
         }
-        Some(self.step)
+        Some(self.entry)
     }
 }
 
 impl CatchUp {
     /// Where it leads; `None` if nowhere.
-    pub fn stamp(&self) -> Option<Stamp> {
+    pub fn version(&self) -> Option<RecordVersion> {
         match self {
-            Self::Steps(steps) => steps.last().map(|sent| sent.step.stamp),
-            Self::Whole(record) => Some(record.stamp),
+            Self::Entries(entries) => entries.last().map(|sent| sent.entry.version),
+            Self::Whole(record) => Some(record.version),
         }
     }
 }
@@ -63,11 +63,11 @@ impl CatchUp {
 #[derive(Default)]
 pub struct Replica {
     record: Option<Record>,
-    /// Each step with the rules before it.
-    log: VecDeque<(Arc<Step>, Rules)>,
+    /// Each entry with the rules before it.
+    log: VecDeque<(Arc<LogEntry>, Rules)>,
     log_bytes: usize,
-    /// The last stamp of this copy that was known to be committed.
-    committed: Option<Stamp>,
+    /// The last version of this copy that was known to be committed.
+    committed: Option<RecordVersion>,
     /// Attribute changes since then, with their revisions.
     uncommitted: Vec<(String, Option<Attr>, u64)>,
     /// The copy came whole, from disk or a peer, so any of it may be uncommitted.
@@ -83,16 +83,16 @@ impl Replica {
         self.record.as_ref()
     }
 
-    pub fn stamp(&self) -> Stamp {
-        self.record.as_ref().map(|record| record.stamp).unwrap_or_default()
+    pub fn version(&self) -> RecordVersion {
+        self.record.as_ref().map(|record| record.version).unwrap_or_default()
     }
 
-    pub fn committed(&self) -> Option<Stamp> {
+    pub fn committed(&self) -> Option<RecordVersion> {
         self.committed
     }
 
     pub fn is_committed(&self) -> bool {
-        self.committed == Some(self.stamp())
+        self.committed == Some(self.version())
     }
 
     /// Whether this key, or with `None` any key, may hold a value that is not committed.
@@ -100,27 +100,27 @@ impl Replica {
         self.wholly_in_doubt || self.uncommitted.iter().any(|(changed, ..)| key.is_none_or(|key| key == changed))
     }
 
-    /// False, with nothing changed, if the step does not follow on this copy.
-    pub fn apply(&mut self, step: &Arc<Step>) -> bool {
-        let Some(record) = self.record.as_mut().filter(|record| record.stamp == step.base) else { return false };
-        for ((key, value), nth) in step.writes.iter().zip(1..) {
+    /// False, with nothing changed, if the entry does not follow on this copy.
+    pub fn apply(&mut self, entry: &Arc<LogEntry>) -> bool {
+        let Some(record) = self.record.as_mut().filter(|record| record.version == entry.base) else { return false };
+        for ((key, value), nth) in entry.writes.iter().zip(1..) {
             let revision = record.revision.saturating_add(nth);
             self.uncommitted.push((key.clone(), value.clone().map(|value| Attr { value, revision }), revision));
         }
-        self.log_bytes += step.weight();
-        self.log.push_back((step.clone(), record.rules.clone()));
-        record.apply(step);
-        while self.log.len() > 1 && (self.log_bytes > LOG_BYTES || self.log.len() > LOG_STEPS) {
+        self.log_bytes += entry.weight();
+        self.log.push_back((entry.clone(), record.rules.clone()));
+        record.apply(entry);
+        while self.log.len() > 1 && (self.log_bytes > LOG_BYTES || self.log.len() > LOG_ENTRIES) {
             self.log_bytes -= self.log.pop_front().map_or(0, |(oldest, _)| oldest.weight());
         }
         true
     }
 
-    /// The news for operators, if this copy has committed steps that the new record lacks.
+    /// The news for operators, if this copy has committed entries that the new record lacks.
     pub fn divergence_from(&self, new: &Record) -> Option<Event> {
         let own = self.record.as_ref().filter(|own| own.rules.founded)?;
-        // A founding that was interrupted makes its first step again.
-        let committed = self.committed.max(own.lineage.committed()).filter(|stamp| stamp.version > 1)?;
+        // A founding that was interrupted makes its first entry again.
+        let committed = self.committed.max(own.lineage.committed()).filter(|version| version.index > 1)?;
         if new.lineage.includes(new.point(), committed) {
             return None;
         }
@@ -143,18 +143,18 @@ impl Replica {
 
     /// The copy as it stands is committed.
     pub fn commit(&mut self) -> impl Iterator<Item = Event> + '_ {
-        (self.committed, self.wholly_in_doubt) = (Some(self.stamp()), false);
+        (self.committed, self.wholly_in_doubt) = (Some(self.version()), false);
         self.uncommitted.drain(..).map(|(key, attr, revision)| Event::Attr { key, attr, revision })
     }
 
-    /// For a copy with that stamp, on a node that is known to hold the rules `held`.
-    pub fn catch_up(&self, from: Stamp, held: Option<&Rules>) -> Option<CatchUp> {
+    /// For a copy with that version, on a node that is known to hold the rules `held`.
+    pub fn catch_up(&self, from: RecordVersion, held: Option<&Rules>) -> Option<CatchUp> {
         let record = self.record.as_ref()?;
-        Some(match self.log.iter().rposition(|(step, _)| step.base == from) {
+        Some(match self.log.iter().rposition(|(entry, _)| entry.base == from) {
             Some(first) => {
-                CatchUp::Steps(self.log.range(first..).map(|(step, before)| SentStep::new(step, before)).collect())
+                CatchUp::Entries(self.log.range(first..).map(|(entry, before)| SentEntry::new(entry, before)).collect())
             }
-            None if from == record.stamp => CatchUp::Steps(Vec::new()),
+            None if from == record.version => CatchUp::Entries(Vec::new()),
             None => CatchUp::Whole(Box::new(record.clone().with_rules(Amendment::new(held, &record.rules)))),
         })
     }

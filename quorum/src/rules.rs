@@ -6,7 +6,7 @@ use std::sync::Arc;
 use minicbor::{Decode, Decoder, Encode, Encoder, decode, encode};
 use totem::{MAX_NODES, NodeId, Ring, RingSeq, codec};
 
-use crate::roll::Roll;
+use crate::voter_set::VoterSet;
 
 /// What every release that speaks this protocol understands.
 pub const FIRST_FEATURE_LEVEL: u32 = 1;
@@ -20,10 +20,10 @@ pub struct RulesData {
     #[n(1)]
     pub founded: bool,
     #[n(2)]
-    pub roll: Roll,
-    /// During a change: the roll that will replace `roll`.
+    pub voter_set: VoterSet,
+    /// During a change: the voter set that will replace `voter_set`.
     #[cbor(n(3), with = "codec::strict")]
-    pub next: Option<Roll>,
+    pub next: Option<VoterSet>,
     /// Removed nodes that may still be in a ring, and so hold a lease or be needed to finish their removal.
     #[n(4)]
     pub departing: Vec<NodeId>,
@@ -72,10 +72,10 @@ impl Deref for Rules {
 }
 
 impl Rules {
-    pub fn seed(roll: Roll) -> Self {
+    pub fn seed(voter_set: VoterSet) -> Self {
         let (departing, removed, forced) = Default::default();
         let (cluster, founded, next, feature_level) = (0, false, None, FIRST_FEATURE_LEVEL);
-        Arc::new(RulesData { cluster, founded, roll, next, departing, removed, forced, feature_level }).into()
+        Arc::new(RulesData { cluster, founded, voter_set, next, departing, removed, forced, feature_level }).into()
     }
 
     pub fn edited(&self, edit: impl FnOnce(&mut RulesData)) -> Self {
@@ -86,12 +86,12 @@ impl Rules {
 }
 
 impl RulesData {
-    pub fn rolls(&self) -> impl Iterator<Item = &Roll> + Clone {
-        [&self.roll].into_iter().chain(&self.next)
+    pub fn voter_sets(&self) -> impl Iterator<Item = &VoterSet> + Clone {
+        [&self.voter_set].into_iter().chain(&self.next)
     }
 
-    pub fn rolls_mut(&mut self) -> impl Iterator<Item = &mut Roll> {
-        [&mut self.roll].into_iter().chain(&mut self.next)
+    pub fn voter_sets_mut(&mut self) -> impl Iterator<Item = &mut VoterSet> {
+        [&mut self.voter_set].into_iter().chain(&mut self.next)
     }
 
     /// It rises with each ring and through each use of force, and a JSON number holds it exactly.
@@ -101,24 +101,25 @@ impl RulesData {
 
     /// Every node that may hold a lease under these rules. Some come more than once.
     pub fn named(&self) -> impl Iterator<Item = NodeId> + '_ {
-        self.rolls().flat_map(|roll| roll.voters.keys()).chain(&self.departing).copied()
+        self.voter_sets().flat_map(|voter_set| voter_set.voters.keys()).chain(&self.departing).copied()
     }
 
     /// Whether that node may report quorum: every later record that might judge a ring knows of it.
     pub fn counts_on(&self, id: NodeId) -> bool {
-        self.roll.voters.contains_key(&id) || self.departing.contains(&id)
+        self.voter_set.voters.contains_key(&id) || self.departing.contains(&id)
     }
 
     pub fn admits(&self, id: NodeId, votes: u32) -> bool {
         self.counts_on(id)
             || self.next.as_ref().is_some_and(|next| next.voters.contains_key(&id))
-            || (!self.removed.contains(&id) && self.roll.has_seat_for(votes))
+            || (!self.removed.contains(&id) && self.voter_set.has_seat_for(votes))
     }
 
-    /// The second step of a change.
+    /// The second entry of a change.
     pub fn finish_change(&mut self, ring: &Ring) {
         let Some(next) = self.next.take() else { return };
-        let gone: Vec<NodeId> = self.roll.voters.keys().copied().filter(|id| !next.voters.contains_key(id)).collect();
+        let gone: Vec<NodeId> =
+            self.voter_set.voters.keys().copied().filter(|id| !next.voters.contains_key(id)).collect();
         self.removed.retain(|id| !next.voters.contains_key(id));
         self.departing.retain(|id| !next.voters.contains_key(id));
         self.departing.extend(gone.iter().filter(|id| ring.contains(**id)));
@@ -126,6 +127,6 @@ impl RulesData {
         // The highest is never forgotten, so that `add` stays above every id that was ever used.
         let (mut excess, highest) = (self.removed.len().saturating_sub(MAX_NODES), self.removed.iter().copied().max());
         self.removed.retain(|id| Some(*id) == highest || excess.checked_sub(1).map(|rest| excess = rest).is_none());
-        self.roll = next;
+        self.voter_set = next;
     }
 }

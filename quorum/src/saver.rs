@@ -7,9 +7,9 @@ use std::time::Duration;
 use totem::{BootTime, NodeId};
 
 use crate::host_file::Base;
-use crate::record::{Record, Step};
-use crate::stamp::Stamp;
-use crate::stored::{Entry, Local, Write, WriteKind};
+use crate::record::{LogEntry, Record};
+use crate::stored::{JournalEntry, Local, Write, WriteKind};
+use crate::version::RecordVersion;
 use crate::{Settings, timing};
 
 /// Appends are folded into a snapshot once they outweigh it by this much.
@@ -18,7 +18,7 @@ const SLACK_BYTES: usize = 4 << 20;
 #[derive(Clone, Copy)]
 pub struct OnDisk {
     pub local: Local,
-    pub stamp: Stamp,
+    pub version: RecordVersion,
 }
 
 pub struct Saver {
@@ -27,7 +27,7 @@ pub struct Saver {
     pub local: Local,
     base: Arc<Settings>,
     base_changed: bool,
-    steps: Vec<Arc<Step>>,
+    entries: Vec<Arc<LogEntry>>,
     /// The next write must replace the file, in this way.
     replace: Option<WriteKind>,
     /// Bytes that may still be appended before a snapshot is due.
@@ -46,7 +46,7 @@ impl Saver {
             local: Local { base_inherited: base.inherited, ..on_disk.local },
             base: base.settings.clone(),
             base_changed: false,
-            steps: Vec::new(),
+            entries: Vec::new(),
             replace: Some(WriteKind::Replace),
             room: 0,
             on_disk,
@@ -67,23 +67,23 @@ impl Saver {
         }
     }
 
-    pub fn add_step(&mut self, step: &Arc<Step>) {
-        match self.room.checked_sub(step.weight()).filter(|_| self.replace.is_none()) {
+    pub fn add_entry(&mut self, entry: &Arc<LogEntry>) {
+        match self.room.checked_sub(entry.weight()).filter(|_| self.replace.is_none()) {
             Some(room) => {
                 self.room = room;
-                self.steps.push(step.clone());
+                self.entries.push(entry.clone());
             }
             None => self.replace_all(WriteKind::Replace),
         }
     }
 
     pub fn replace_all(&mut self, kind: WriteKind) {
-        self.steps.clear();
+        self.entries.clear();
         self.replace = self.replace.max(Some(kind));
     }
 
     fn is_dirty(&self) -> bool {
-        self.replace.is_some() || self.base_changed || !self.steps.is_empty() || self.local != self.on_disk.local
+        self.replace.is_some() || self.base_changed || !self.entries.is_empty() || self.local != self.on_disk.local
     }
 
     /// Begins the next write, if one is due.
@@ -94,21 +94,21 @@ impl Saver {
         let (local, base) = (self.local, Some(Cow::Borrowed(&*self.base)));
         let kind = self.replace.take().unwrap_or(WriteKind::Append);
         let entry = if kind == WriteKind::Append {
-            let (base, steps) = (base.filter(|_| self.base_changed), std::mem::take(&mut self.steps));
-            let counted: usize = steps.iter().map(|step| step.weight()).sum();
-            let steps = steps.iter().map(|step| Cow::Borrowed(&**step)).collect();
-            let entry = Entry::Changes { local, base, steps }.encode();
+            let (base, entries) = (base.filter(|_| self.base_changed), std::mem::take(&mut self.entries));
+            let counted: usize = entries.iter().map(|entry| entry.weight()).sum();
+            let entries = entries.iter().map(|entry| Cow::Borrowed(&**entry)).collect();
+            let entry = JournalEntry::Changes { local, base, entries }.encode();
             self.room = self.room.saturating_sub(entry.len().saturating_sub(counted));
             entry
         } else {
             let owner = Some((self.owner.0, Cow::Borrowed(self.owner.1.as_str())));
-            let entry = Entry::Snapshot { owner, local, base, record: record.map(Cow::Borrowed) }.encode();
+            let entry = JournalEntry::Snapshot { owner, local, base, record: record.map(Cow::Borrowed) }.encode();
             self.room = entry.len() * 2 + SLACK_BYTES;
             entry
         };
-        let stamp = record.map(|record| record.stamp).unwrap_or_default();
+        let version = record.map(|record| record.version).unwrap_or_default();
         self.base_changed = false;
-        self.under_way = Some((OnDisk { local, stamp }, kind, now));
+        self.under_way = Some((OnDisk { local, version }, kind, now));
         self.ready = Some(Write { kind, entry });
     }
 

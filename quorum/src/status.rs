@@ -134,7 +134,7 @@ pub struct Report {
     pub cuts: Vec<Cut>,
     /// For each cause that an operator can fix, the last packet that was ignored lately.
     pub ignored: Vec<Rejected>,
-    /// A change of the voters is between its two steps.
+    /// A change of the voters is between its two entries.
     pub changing: bool,
     /// What this node's wish to leave is waiting for.
     pub leaving: Option<String>,
@@ -162,7 +162,7 @@ pub struct Report {
     pub counters: Counters,
 }
 
-/// How one roll of a record counts votes.
+/// How one voter set of a record counts votes.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Seats {
     /// Of every voter that is not suspended.

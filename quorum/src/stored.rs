@@ -8,9 +8,9 @@ use totem::{NodeId, RingSeq, Terms, codec};
 
 use crate::disk::DiskId;
 use crate::journal::Contents;
-use crate::record::{Record, Step};
+use crate::record::{LogEntry, Record};
 use crate::rules::FIRST_FEATURE_LEVEL;
-use crate::{Attr, FEATURE_LEVEL, Settings, format1};
+use crate::{Attr, Settings, format1};
 
 /// One entry to make durable. The node has one under way at a time, and gathers later changes into the next.
 #[derive(Clone, Debug)]
@@ -36,8 +36,8 @@ pub enum WriteKind {
 pub enum StoredError {
     #[error("entry {0} cannot be read")]
     Entry(usize),
-    #[error("its cluster uses feature level {0}, and this quorumd has level {FEATURE_LEVEL}")]
-    NewerFeatures(u32),
+    #[error("its cluster uses feature level {used}, and this quorumd has level {supported}")]
+    NewerFeatures { used: u32, supported: u32 },
 }
 
 /// The state that is this host's own.
@@ -66,7 +66,7 @@ pub(crate) struct Local {
 /// Unknown fields are skipped, and so lost at the next write. One that must not be lost needs a feature level.
 #[derive(Encode, Decode)]
 #[expect(clippy::large_enum_variant, reason = "one at a time exists, while it is read or written")]
-pub(crate) enum Entry<'a> {
+pub(crate) enum JournalEntry<'a> {
     #[n(0)]
     Snapshot {
         #[n(0)]
@@ -85,11 +85,11 @@ pub(crate) enum Entry<'a> {
         #[cbor(n(1), with = "codec::strict")]
         base: Option<Cow<'a, Settings>>,
         #[n(2)]
-        steps: Vec<Cow<'a, Step>>,
+        entries: Vec<Cow<'a, LogEntry>>,
     },
 }
 
-impl Entry<'_> {
+impl JournalEntry<'_> {
     pub fn encode(&self) -> Vec<u8> {
         codec::encode(self)
     }
@@ -118,9 +118,14 @@ impl Stored {
             // The original may have gone on, or may still run. Under a new id, the copy has none of its votes.
             (stored.copied, stored.local.disk, stored.local.permit) = (true, DiskId::NONE, false);
         }
-        match stored.record.as_ref().map(|record| record.rules.feature_level) {
-            Some(level) if level > FEATURE_LEVEL => Err(StoredError::NewerFeatures(level)),
-            _ => Ok(stored),
+        Ok(stored)
+    }
+
+    /// Refuses the state of a cluster that uses features above the `supported` level.
+    pub fn within_feature_level(self, supported: u32) -> Result<Self, StoredError> {
+        match self.record.as_ref().map(|record| record.rules.feature_level) {
+            Some(used) if used > supported => Err(StoredError::NewerFeatures { used, supported }),
+            _ => Ok(self),
         }
     }
 
@@ -132,8 +137,8 @@ impl Stored {
             stored.local.disk = DiskId::MIGRATED;
             record.rules = record.rules.edited(|rules| {
                 rules.feature_level = FIRST_FEATURE_LEVEL;
-                for roll in rules.rolls_mut() {
-                    roll.disks = roll.voters.keys().map(|id| (*id, DiskId::MIGRATED)).collect();
+                for voter_set in rules.voter_sets_mut() {
+                    voter_set.disks = voter_set.voters.keys().map(|id| (*id, DiskId::MIGRATED)).collect();
                 }
             });
         }
@@ -151,19 +156,19 @@ impl Stored {
 
     fn with_entry(before: Option<Self>, bytes: &[u8]) -> Option<Self> {
         match codec::decode(bytes).ok()? {
-            Entry::Snapshot { owner, local, base, record } => Some(Self {
+            JournalEntry::Snapshot { owner, local, base, record } => Some(Self {
                 owner: owner.map(|(id, cluster)| (id, cluster.into_owned())),
                 local,
                 base: base.map(Cow::into_owned),
                 record: record.map(Cow::into_owned),
                 copied: false,
             }),
-            Entry::Changes { local, base, steps } => {
+            JournalEntry::Changes { local, base, entries } => {
                 let mut stored = before?;
                 stored.local = local;
                 stored.base = base.map(Cow::into_owned).or(stored.base);
-                for step in steps {
-                    stored.record.as_mut().filter(|record| record.stamp == step.base)?.apply(&step);
+                for entry in entries {
+                    stored.record.as_mut().filter(|record| record.version == entry.base)?.apply(&entry);
                 }
                 Some(stored)
             }
@@ -173,7 +178,7 @@ impl Stored {
     /// The one entry that `quorumctl reset` leaves: no record, and no part in a founding without a permit.
     pub fn reset_entry() -> Vec<u8> {
         let local = Local { was_reset: true, ..Local::default() };
-        Entry::Snapshot { owner: None, local, base: None, record: None }.encode()
+        JournalEntry::Snapshot { owner: None, local, base: None, record: None }.encode()
     }
 
     /// The node that wrote it, and the name of its cluster. Neither may differ from the config's.
@@ -183,7 +188,7 @@ impl Stored {
 
     /// The one entry that `quorumctl found` leaves: this state, with a permit. `None` if it is not blank.
     pub fn permit_entry(&self) -> Option<Vec<u8>> {
-        let entry = Entry::Snapshot {
+        let entry = JournalEntry::Snapshot {
             owner: self.owner().map(|(id, cluster)| (id, cluster.into())),
             local: Local { permit: true, ..self.local },
             base: self.base.as_ref().map(Cow::Borrowed),
@@ -207,8 +212,8 @@ impl Stored {
 
     /// The uses of force, the ring and the version of its record. Later ones compare greater.
     pub fn version(&self) -> (u32, RingSeq, u64) {
-        let stamp = self.record.as_ref().map(|record| record.stamp).unwrap_or_default();
-        (stamp.epoch, stamp.ring, stamp.version)
+        let version = self.record.as_ref().map(|record| record.version).unwrap_or_default();
+        (version.epoch, version.ring, version.index)
     }
 
     /// Whether it holds the record of a founded cluster.

@@ -1,4 +1,4 @@
-//! The vote rules: pure functions of a roll and a set of nodes.
+//! The vote rules: pure functions of a voter set and a set of nodes.
 
 #[cfg(test)]
 mod twin;
@@ -7,16 +7,16 @@ use totem::{Held, NodeId};
 
 use crate::Obstacle;
 use crate::disk::DiskId;
-use crate::roll::Roll;
-use crate::threshold::Bar;
+use crate::threshold::Threshold;
+use crate::voter_set::VoterSet;
 
-/// One roll, laid over a list of nodes.
+/// One voter set, laid over a list of nodes.
 #[derive(Clone, Debug)]
 struct Side {
-    bar: Bar,
+    threshold: Threshold,
     /// By position.
     votes: Vec<u32>,
-    /// By position: whether the roll binds that node's disk.
+    /// By position: whether the voter set binds that node's disk.
     bound: Vec<bool>,
     /// Of all its voters, here or not.
     active_votes: u32,
@@ -30,7 +30,7 @@ impl Side {
     }
 
     fn ids_pass(&self, set: &impl Fn(usize) -> bool) -> bool {
-        self.bar.is_cleared(self.count(set), self.tie_breaker.is_some_and(set))
+        self.threshold.is_cleared(self.count(set), self.tie_breaker.is_some_and(set))
     }
 
     fn bound_members_pass(&self, set: &impl Fn(usize) -> bool) -> bool {
@@ -44,44 +44,47 @@ impl Side {
 
     /// Under `two_node` any node with a vote passes alone, so only what each of them has stored is safe.
     fn is_enough_to_store(&self, set: &impl Fn(usize) -> bool) -> bool {
-        !self.bar.two_node || self.count(set) == self.active_votes
+        !self.threshold.two_node || self.count(set) == self.active_votes
     }
 }
 
-/// Judges subsets of a list of nodes, given by position. During a change a set must pass both rolls.
+/// Judges subsets of a list of nodes, given by position. During a change a set must pass both voter sets.
 #[derive(Clone, Debug, Default)]
 pub struct Tally {
     sides: Vec<Side>,
 }
 
 impl Tally {
-    /// `unbound` is sorted. It gives the disk of each node that may be on another than a roll binds.
+    /// `unbound` is sorted. It gives the disk of each node that may be on another than a voter set binds.
     pub fn new<'a>(
-        rolls: impl IntoIterator<Item = &'a Roll>,
+        voter_sets: impl IntoIterator<Item = &'a VoterSet>,
         nodes: impl Iterator<Item = NodeId> + Clone,
         unbound: &[(NodeId, DiskId)],
     ) -> Self {
-        Self::with(rolls, nodes, |roll, id| roll.binds_member(id, unbound))
+        Self::with(voter_sets, nodes, |voter_set, id| voter_set.binds_member(id, unbound))
     }
 
     /// As if every node were on its bound disk.
-    pub fn by_id<'a>(rolls: impl IntoIterator<Item = &'a Roll>, nodes: impl Iterator<Item = NodeId> + Clone) -> Self {
-        Self::with(rolls, nodes, |_, _| true)
+    pub fn by_id<'a>(
+        voter_sets: impl IntoIterator<Item = &'a VoterSet>,
+        nodes: impl Iterator<Item = NodeId> + Clone,
+    ) -> Self {
+        Self::with(voter_sets, nodes, |_, _| true)
     }
 
     fn with<'a>(
-        rolls: impl IntoIterator<Item = &'a Roll>,
+        voter_sets: impl IntoIterator<Item = &'a VoterSet>,
         nodes: impl Iterator<Item = NodeId> + Clone,
-        is_bound: impl Fn(&Roll, NodeId) -> bool,
+        is_bound: impl Fn(&VoterSet, NodeId) -> bool,
     ) -> Self {
-        let side = |roll: &Roll| Side {
-            bar: roll.bar(),
-            votes: nodes.clone().map(|id| roll.votes_of(id)).collect(),
-            bound: nodes.clone().map(|id| is_bound(roll, id)).collect(),
-            active_votes: roll.expected_votes() - roll.empty_seats,
-            tie_breaker: roll.tie_breaker.and_then(|holder| nodes.clone().position(|id| id == holder)),
+        let side = |voter_set: &VoterSet| Side {
+            threshold: voter_set.threshold(),
+            votes: nodes.clone().map(|id| voter_set.votes_of(id)).collect(),
+            bound: nodes.clone().map(|id| is_bound(voter_set, id)).collect(),
+            active_votes: voter_set.expected_votes() - voter_set.empty_seats,
+            tie_breaker: voter_set.tie_breaker.and_then(|holder| nodes.clone().position(|id| id == holder)),
         };
-        Self { sides: rolls.into_iter().map(side).collect() }
+        Self { sides: voter_sets.into_iter().map(side).collect() }
     }
 
     /// Whether these members of a ring that passed give a lease.
@@ -93,12 +96,12 @@ impl Tally {
         self.sides.iter().all(|side| side.bound_members_pass(&set))
     }
 
-    /// Whether a step that is on these disks is committed.
+    /// Whether a log entry that is on these disks is committed.
     pub fn commits(&self, set: impl Fn(usize) -> bool) -> bool {
         self.sides.iter().all(|side| side.passes(&set) && side.is_enough_to_store(&set))
     }
 
-    /// Whether the ids other than those of the set's bound members could have committed a step alone, under this
+    /// Whether the ids other than those of the set's bound members could have committed a log entry alone, under this
     /// record or the one that completes it.
     pub fn others_could_commit(&self, set: impl Fn(usize) -> bool) -> bool {
         self.sides.iter().any(|side| {
@@ -111,15 +114,15 @@ impl Tally {
         let failed = self.sides.iter().find(|side| !side.ids_pass(&set))?;
         let have = failed.count(&set);
         Some(if self.sides.iter().any(|side| side.ids_pass(&set)) {
-            Obstacle::UnfinishedChange { have, need: failed.bar.quorum() }
+            Obstacle::UnfinishedChange { have, need: failed.threshold.quorum() }
         } else {
-            failed.bar.shortfall(have)
+            failed.threshold.shortfall(have)
         })
     }
 
     /// How many of the set's votes can be lost, whoever holds them.
     pub fn spare_votes(&self, set: impl Fn(usize) -> bool) -> u32 {
-        let spare = |side: &Side| side.count(&|at| set(at) && side.bound[at]).saturating_sub(side.bar.quorum());
+        let spare = |side: &Side| side.count(&|at| set(at) && side.bound[at]).saturating_sub(side.threshold.quorum());
         self.sides.iter().map(spare).min().unwrap_or(0)
     }
 
@@ -135,7 +138,7 @@ impl Tally {
     }
 }
 
-/// Whether these nodes, all together, pass the roll and can commit under it.
-pub fn suffice(roll: &Roll, nodes: impl Iterator<Item = NodeId> + Clone) -> bool {
-    Tally::by_id([roll], nodes).commits(|_| true)
+/// Whether these nodes, all together, pass the voter set and can commit under it.
+pub fn suffice(voter_set: &VoterSet, nodes: impl Iterator<Item = NodeId> + Clone) -> bool {
+    Tally::by_id([voter_set], nodes).commits(|_| true)
 }

@@ -6,7 +6,7 @@ use totem::NodeId;
 use crate::Obstacle;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Encode, Decode)]
-pub struct Bar {
+pub struct Threshold {
     #[n(0)]
     pub expected: u32,
     #[n(1)]
@@ -15,7 +15,7 @@ pub struct Bar {
     pub tie_breaker: Option<NodeId>,
 }
 
-impl Bar {
+impl Threshold {
     /// As corosync reports it: a tie-breaker does not lower it.
     pub fn quorum(self) -> u32 {
         if self.two_node { 1 } else { self.expected / 2 + 1 }

@@ -29,7 +29,7 @@ pub fn update_pull_pause(t: Duration) -> Duration {
     t / 6
 }
 
-/// A follower that applies nothing for this long is left out, since no step commits without it. It is more than a
+/// A follower that applies nothing for this long is left out, since no entry commits without it. It is more than a
 /// timeout, so that one that is merely dead is dropped as silent first.
 pub fn follower_stuck(t: Duration) -> Duration {
     t * 3 / 2
@@ -66,7 +66,7 @@ pub fn first_lease(t: Duration) -> Duration {
     t / 2
 }
 
-/// How long a stopping node waits for the ring to move its tie-breaker or votes: a check, and the two steps after it.
+/// How long a stopping node waits for the ring to move its tie-breaker or votes: a check, and the two entries after it.
 pub fn handover_limit(t: Duration) -> Duration {
     t * 2
 }

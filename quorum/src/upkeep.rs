@@ -4,19 +4,19 @@
 use totem::{NodeId, Ring};
 
 use crate::message::Progress;
-use crate::roll::Roll;
 use crate::rules::Rules;
 use crate::tally;
+use crate::voter_set::VoterSet;
 
-/// The roll as it should be, if that differs. `members` is by ring position.
-pub fn due(rules: &Rules, ring: &Ring, members: &[&Progress], window_has_passed: bool) -> Option<Roll> {
+/// The voter set as it should be, if that differs. `members` is by ring position.
+pub fn due(rules: &Rules, ring: &Ring, members: &[&Progress], window_has_passed: bool) -> Option<VoterSet> {
     let with = |id: NodeId| ring.position(id).map(|position| members[position]);
     let staying = |id: NodeId| with(id).is_some_and(|member| !member.wishes.stopping);
-    let mut roll = rules.roll.clone();
+    let mut voter_set = rules.voter_set.clone();
 
     let has_stored = |member: &Progress| member.on_disk.is_of(ring.id) && !member.wishes.stopping;
     for (id, member) in ring.ids().zip(members).filter(|(_, member)| has_stored(member)) {
-        match (roll.voters.get_mut(&id), &member.introduction) {
+        match (voter_set.voters.get_mut(&id), &member.introduction) {
             (Some(voter), introduction) => {
                 voter.suspended = false;
                 if let Some(own) = introduction.as_ref().filter(|_| voter.spec.addresses.is_empty()) {
@@ -25,42 +25,44 @@ pub fn due(rules: &Rules, ring: &Ring, members: &[&Progress], window_has_passed:
                 }
             }
             (None, introduction) => {
-                let seated = |own: &&crate::NodeSpec| !rules.removed.contains(&id) && roll.has_seat_for(own.votes);
+                let seated = |own: &&crate::NodeSpec| !rules.removed.contains(&id) && voter_set.has_seat_for(own.votes);
                 if let Some(own) = introduction.as_ref().filter(seated) {
-                    roll.name(id, own.clone());
+                    voter_set.name(id, own.clone());
                 }
             }
         }
-        roll.bind(id, member.disk);
+        voter_set.bind(id, member.disk);
     }
     if window_has_passed {
-        roll.empty_seats = 0;
-        roll.voters.iter_mut().for_each(|(id, voter)| voter.suspended |= !ring.contains(*id));
+        voter_set.empty_seats = 0;
+        voter_set.voters.iter_mut().for_each(|(id, voter)| voter.suspended |= !ring.contains(*id));
     }
-    roll.place_tie_breaker(staying);
+    voter_set.place_tie_breaker(staying);
 
     // These take votes away, so each is made only if those that stay can do without them.
-    let attempt = |roll: &mut Roll, change: &dyn Fn(&mut Roll)| {
-        let mut next = roll.clone();
+    let attempt = |voter_set: &mut VoterSet, change: &dyn Fn(&mut VoterSet)| {
+        let mut next = voter_set.clone();
         change(&mut next);
         next.place_tie_breaker(staying);
         if tally::suffice(&next, ring.ids().filter(|id| staying(*id))) {
-            *roll = next;
+            *voter_set = next;
         }
     };
-    let floor = roll.options.expected_votes.filter(|_| roll.options.allow_downscale);
+    let floor = voter_set.options.expected_votes.filter(|_| voter_set.options.allow_downscale);
     for id in ring.ids().filter(|id| !staying(*id)) {
-        let votes = roll.votes_of(id);
-        if votes > 0 && floor.is_some_and(|floor| roll.expected_votes() - votes >= floor) {
-            attempt(&mut roll, &|next| next.voters.get_mut(&id).into_iter().for_each(|voter| voter.suspended = true));
+        let votes = voter_set.votes_of(id);
+        if votes > 0 && floor.is_some_and(|floor| voter_set.expected_votes() - votes >= floor) {
+            attempt(&mut voter_set, &|next| {
+                next.voters.get_mut(&id).into_iter().for_each(|voter| voter.suspended = true)
+            });
         }
     }
     for (id, _) in ring.ids().zip(members).filter(|(_, member)| member.wishes.leaving) {
-        if roll.voters.contains_key(&id) && roll.has_voter_besides(id) {
-            attempt(&mut roll, &|next| next.remove(id));
+        if voter_set.voters.contains_key(&id) && voter_set.has_voter_besides(id) {
+            attempt(&mut voter_set, &|next| next.remove(id));
         }
     }
-    (roll != rules.roll && tally::suffice(&roll, ring.ids())).then_some(roll)
+    (voter_set != rules.voter_set && tally::suffice(&voter_set, ring.ids())).then_some(voter_set)
 }
 
 /// The feature level that every voter has, if that is above the record's. An absent voter may have any.

@@ -1,4 +1,4 @@
-//! Deciding attribute writes, in the order that a step will apply them.
+//! Deciding attribute writes, in the order that a log entry will apply them.
 
 use std::collections::BTreeMap;
 

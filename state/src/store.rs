@@ -111,8 +111,9 @@ impl Store {
         }
         let _ = self.folder.sync_all();
         let stamp = stamp::of(&file).map_err(failed_at(&self.path.join(STATE)))?;
-        Stored::from_journal(&contents, stamp).map_err(|cause| match cause {
-            StoredError::NewerFeatures(_) => Error::NewerFeatures { dir, cause },
+        let stored = Stored::from_journal(&contents, stamp);
+        stored.and_then(|stored| stored.within_feature_level(quorum::FEATURE_LEVEL)).map_err(|cause| match cause {
+            StoredError::NewerFeatures { .. } => Error::NewerFeatures { dir, cause },
             StoredError::Entry(_) => Error::Damaged { dir, cause: cause.to_string() },
         })
     }

@@ -19,7 +19,7 @@ pub struct Ballot<'a, C> {
     pub witness: bool,
     /// Whether its disk covers the ring's sequence, so that a restart cannot make it forget its commitment.
     pub durable: bool,
-    pub card: &'a C,
+    pub voter_state: &'a C,
 }
 
 #[derive(Clone, Debug, Default)]
@@ -35,22 +35,22 @@ pub struct Assessment {
 /// Ballots are sorted by id, and include this node's.
 pub trait Policy: Debug {
     /// What each node says of itself in every probe, return and reply.
-    type Card: Wire + PartialEq;
+    type VoterState: Wire + PartialEq;
     /// The judgement of a ring, which every member gets with its install.
     type Verdict: Wire;
     type Message: Wire;
 
-    fn card(&self, now: BootTime) -> Self::Card;
-    /// Called with every card that arrives from another node, in whatever order they do.
-    fn hear(&mut self, now: BootTime, from: NodeId, card: &Self::Card);
-    fn weight(card: &Self::Card) -> u32;
-    fn assess(&mut self, now: BootTime, ballots: &[Ballot<'_, Self::Card>]) -> Assessment;
-    fn choose_leader(&mut self, ballots: &[Ballot<'_, Self::Card>]) -> Option<NodeId>;
+    fn voter_state(&self, now: BootTime) -> Self::VoterState;
+    /// Called with every voter state that arrives from another node, in whatever order they do.
+    fn hear(&mut self, now: BootTime, from: NodeId, voter_state: &Self::VoterState);
+    fn weight(voter_state: &Self::VoterState) -> u32;
+    fn assess(&mut self, now: BootTime, ballots: &[Ballot<'_, Self::VoterState>]) -> Assessment;
+    fn choose_leader(&mut self, ballots: &[Ballot<'_, Self::VoterState>]) -> Option<NodeId>;
     /// `None` until the policy has what it needs.
-    fn judge(&mut self, now: BootTime, ballots: &[Ballot<'_, Self::Card>]) -> Option<Self::Verdict>;
-    /// The verdict without what the holder of this card knows already.
-    fn abridge(&self, verdict: &Self::Verdict, card: &Self::Card) -> Self::Verdict;
-    /// The verdict with that put back; `None` if it was abridged for a card that is no longer this node's.
+    fn judge(&mut self, now: BootTime, ballots: &[Ballot<'_, Self::VoterState>]) -> Option<Self::Verdict>;
+    /// The verdict without what the holder of this voter state knows already.
+    fn abridge(&self, verdict: &Self::Verdict, voter_state: &Self::VoterState) -> Self::Verdict;
+    /// The verdict with that put back; `None` if it was abridged for a voter state that is no longer this node's.
     fn complete(&self, verdict: Self::Verdict) -> Option<Self::Verdict>;
     fn passes(verdict: &Self::Verdict) -> bool;
     /// When nothing here will act as leader any longer, given that this node stops claiming now.

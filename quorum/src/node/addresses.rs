@@ -21,7 +21,7 @@ pub struct Addresses {
 }
 
 fn specs<'a>(rules: &'a Rules, config: &'a Config) -> impl Iterator<Item = (NodeId, &'a NodeSpec)> {
-    let recorded = rules.rolls().flat_map(|roll| &roll.voters).map(|(id, voter)| (*id, &voter.spec));
+    let recorded = rules.voter_sets().flat_map(|voter_set| &voter_set.voters).map(|(id, voter)| (*id, &voter.spec));
     recorded.chain(config.settings.nodes.iter().map(|(id, spec)| (*id, spec)))
 }
 

@@ -3,19 +3,19 @@
 use super::outbox::Outbox;
 use crate::electorate::Electorate;
 use crate::rules::Rules;
-use crate::stamp::Stamp;
+use crate::version::RecordVersion;
 use crate::{Event, describe};
 
 pub struct Commits {
     /// The rules that clients were last told of.
     rules: Rules,
     /// Of the last commit in this run.
-    stamp: Option<Stamp>,
+    version: Option<RecordVersion>,
 }
 
 impl Commits {
     pub fn new(rules: Rules) -> Self {
-        Self { rules, stamp: None }
+        Self { rules, version: None }
     }
 
     pub fn rules(&self) -> &Rules {
@@ -25,16 +25,17 @@ impl Commits {
     /// Marks this node's record as committed, and announces what it changed. True if the rules are new.
     pub fn commit(&mut self, electorate: &mut Electorate, witness: bool, outbox: &mut Outbox) -> bool {
         electorate.replica.commit().filter(|_| !witness).for_each(|event| outbox.event(event));
-        let (rules, stamp) = (electorate.rules(), electorate.replica.stamp());
-        if let Some(last) = self.stamp.replace(stamp) {
+        let (rules, version) = (electorate.rules(), electorate.replica.version());
+        if let Some(last) = self.version.replace(version) {
             let same_history = self.rules.cluster == rules.cluster && self.rules.forced == rules.forced;
-            assert!(!same_history || stamp >= last, "the committed record fell from {last:?} to {stamp:?}");
+            assert!(!same_history || version >= last, "the committed record fell from {last:?} to {version:?}");
         }
         if rules.fingerprint == self.rules.fingerprint {
             return false;
         }
         // How the first record differs from the file is no change to the cluster; `status` shows it.
-        let changes = if self.rules.founded { describe::changes(&self.rules.roll, &rules.roll) } else { Vec::new() };
+        let changes =
+            if self.rules.founded { describe::changes(&self.rules.voter_set, &rules.voter_set) } else { Vec::new() };
         if !changes.is_empty() {
             outbox.event(Event::Settings { changes });
         }

@@ -40,7 +40,7 @@ impl Horizon {
         saver: &mut Saver,
         totem: &mut Totem<Electorate>,
     ) {
-        let terms = electorate.rules().roll.terms();
+        let terms = electorate.rules().voter_set.terms();
         reserve_sequences(totem.wanted_seq(), saver);
         self.follow(now, terms, saver);
         saver.tend(now, electorate.replica.record());
@@ -59,9 +59,9 @@ impl Horizon {
         electorate: &mut Electorate,
         totem: &mut Totem<Electorate>,
     ) {
-        if std::mem::take(&mut electorate.forgetful_until) > view.entered_at() || !electorate.unblocked {
+        if std::mem::take(&mut electorate.restart_wait_until) > view.entered_at() || !electorate.unblocked {
             // A wiped node's file may name a shorter timeout than the record that its former run promised by.
-            let record = view.rules().roll.terms();
+            let record = view.rules().voter_set.terms();
             let longest = saver.local.horizon.map_or(record, |horizon| horizon.longest(record));
             totem.promise_members(self.started_at + longest.binds_for());
         }

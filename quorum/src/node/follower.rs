@@ -28,12 +28,12 @@ impl Follower {
 
     /// How far this node has got.
     pub fn progress(&self, config: &Config, file: &HostFile, electorate: &Electorate, saver: &Saver) -> Progress {
-        let voter = electorate.rules().roll.voters.get(&config.id);
+        let voter = electorate.rules().voter_set.voters.get(&config.id);
         let described = voter.is_some_and(|voter| !voter.spec.addresses.is_empty());
         Progress {
             serial: self.reported.serial,
-            applied: electorate.replica.stamp(),
-            on_disk: saver.on_disk().stamp,
+            applied: electorate.replica.version(),
+            on_disk: saver.on_disk().version,
             checked: self.checked,
             wishes: Wishes { stopping: electorate.stopping, leaving: saver.local.leaving },
             introduction: config.settings.nodes.get(&config.id).filter(|_| !described).cloned(),

@@ -7,7 +7,7 @@ use totem::{BootTime, Held, Totem};
 use super::situation::Situation;
 use super::view::RingView;
 use crate::electorate::Electorate;
-use crate::roll::Roll;
+use crate::voter_set::VoterSet;
 use crate::{Claim, Holders, Lease, timing};
 
 pub struct LeaseTracker {
@@ -46,7 +46,7 @@ impl LeaseTracker {
             // It needs nobody's promise, but its clients must still notice if it freezes.
             if before.until < now + timing::lone_lease_renewal(timeout) {
                 let until = now + timeout;
-                self.lease = Held { until, stop_by: until + view.rules().roll.options.stop_grace };
+                self.lease = Held { until, stop_by: until + view.rules().voter_set.options.stop_grace };
             }
         } else if view.passes() && self.promises_revision != revision && view.ring().id == totem.ring().id {
             self.promises_revision = revision;
@@ -109,13 +109,13 @@ impl LeaseTracker {
     }
 }
 
-/// Whether the promises that this node holds pass that roll, with time to spare.
-pub fn would_survive(roll: &Roll, situation: Situation, view: &RingView, totem: &Totem<Electorate>) -> bool {
-    // A node that was removed is about to end for good, so no roll may come to need it.
-    if roll.votes_of(view.me()) > 0 && situation.removed {
+/// Whether the promises that this node holds pass that voter set, with time to spare.
+pub fn would_survive(voter_set: &VoterSet, situation: Situation, view: &RingView, totem: &Totem<Electorate>) -> bool {
+    // A node that was removed is about to end for good, so no voter set may come to need it.
+    if voter_set.votes_of(view.me()) > 0 && situation.removed {
         return false;
     }
     let held: Vec<Held> = totem.held().collect();
     let needed_until = situation.now + timing::lease_check_margin(situation.timeout);
-    view.tally_of([roll]).passes(|at| held[at].until > needed_until)
+    view.tally_of([voter_set]).passes(|at| held[at].until > needed_until)
 }

@@ -8,7 +8,7 @@ use super::view::RingView;
 use crate::electorate::Electorate;
 use crate::rules::Rules;
 use crate::saver::Saver;
-use crate::stamp::Stamp;
+use crate::version::RecordVersion;
 use crate::{Claim, Exit, timing};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -137,14 +137,14 @@ impl Lifecycle {
 
 fn has_something_to_hand_on(view: &RingView, committed: &Rules) -> bool {
     let (rules, me) = (view.rules(), view.me());
-    let downscales = rules.roll.options.allow_downscale && rules.roll.votes_of(me) > 0;
+    let downscales = rules.voter_set.options.allow_downscale && rules.voter_set.votes_of(me) > 0;
     let unfinished = rules.next.is_some() || rules.fingerprint != committed.fingerprint;
-    let holds_tie = rules.rolls().any(|roll| roll.tie_breaker == Some(me));
+    let holds_tie = rules.voter_sets().any(|voter_set| voter_set.tie_breaker == Some(me));
     view.ring().members.len() > 1 && (downscales || holds_tie || (unfinished && rules.founded))
 }
 
-/// Whether to believe a peer, with a record of that cluster and stamp, that says this node was removed.
-pub fn believes_removal(electorate: &Electorate, cluster: u64, stamp: Stamp) -> bool {
+/// Whether to believe a peer, with a record of that cluster and version, that says this node was removed.
+pub fn believes_removal(electorate: &Electorate, cluster: u64, version: RecordVersion) -> bool {
     let rules = electorate.rules();
-    !rules.founded || (rules.cluster == cluster && stamp >= electorate.replica.stamp())
+    !rules.founded || (rules.cluster == cluster && version >= electorate.replica.version())
 }

@@ -52,16 +52,16 @@ use totem::{BootTime, Incarnation, Member, NodeId, Ring, Route, Setup, Totem, Tr
 use view::RingView;
 
 use crate::RefusalKind::NoQuorum;
-use crate::card::Verdict;
 use crate::disk::DiskId;
 use crate::electorate::Electorate;
 use crate::host_file::{Base, HostFile};
 use crate::message::{Edit, Message, RingMessage, Work};
-use crate::record::{Record, Step};
+use crate::record::{LogEntry, Record};
 use crate::replica::{CatchUp, Replica};
-use crate::roll::Roll;
 use crate::saver::{OnDisk, Saver};
-use crate::stamp::Stamp;
+use crate::version::RecordVersion;
+use crate::voter_set::VoterSet;
+use crate::voter_state::Verdict;
 use crate::{
     Claim, Config, Event, Holders, Refusal, Reply, Report, Request, RequestId, Seats, Settings, Status, Stored, Write,
     WriteKind, describe, writes,
@@ -115,14 +115,14 @@ pub struct Node {
 impl Node {
     pub fn new(config: Config, stored: Stored, seed: Seed, now: BootTime) -> Self {
         let Stored { mut local, base, record, copied, .. } = stored;
-        let file = Roll::seed(&config.settings);
+        let file = VoterSet::seed(&config.settings);
         let horizon = local.horizon.unwrap_or(file.terms());
         let old_promises_end = now + horizon.binds_for();
         let base = base.map(|base| Base { settings: base.into(), inherited: local.base_inherited });
         let host_file =
-            HostFile::new(config.settings.clone(), base.zip(record.as_ref().map(|it| it.rules.roll.settings())));
+            HostFile::new(config.settings.clone(), base.zip(record.as_ref().map(|it| it.rules.voter_set.settings())));
         let replica = Replica::new(record);
-        let on_disk = OnDisk { local, stamp: replica.stamp() };
+        let on_disk = OnDisk { local, version: replica.version() };
         let mut saver = Saver::new((config.id, config.cluster_name.clone()), on_disk, host_file.base());
         if local.disk == DiskId::NONE {
             local.disk = DiskId::draw(&mut fastrand::Rng::with_seed(seed.0.rotate_left(32)));
@@ -130,14 +130,15 @@ impl Node {
         (saver.local.disk, saver.local.horizon) = (local.disk, Some(horizon));
         let electorate = Electorate::new(now, &config, &local, replica, old_promises_end, !seed.0);
 
-        let roll = &electorate.rules().roll;
-        let witness = roll.voters.get(&config.id).or(file.voters.get(&config.id)).is_some_and(|it| it.spec.witness);
+        let voter_set = &electorate.rules().voter_set;
+        let witness =
+            voter_set.voters.get(&config.id).or(file.voters.get(&config.id)).is_some_and(|it| it.spec.witness);
         let setup = Setup {
             me: Member { id: config.id, incarnation: Incarnation(seed.0), witness },
             cluster: &config.cluster_name,
             key: &config.key,
             multicast: config.multicast,
-            offer: roll.terms().shortest(horizon),
+            offer: voter_set.terms().shortest(horizon),
             reserved: local.reserved,
         };
         let totem = Totem::new(setup, now);
@@ -311,7 +312,7 @@ impl Node {
         self.reporter(now).report(self.status(now), self.keyring.sealing(&self.electorate.replica).id())
     }
 
-    /// What a set of nodes must pass: one roll, or during a change the old and the new.
+    /// What a set of nodes must pass: one voter set, or during a change the old and the new.
     pub fn seats(&self) -> Vec<Seats> {
         report::seats(&self.view)
     }
@@ -348,7 +349,7 @@ impl Node {
         Situation {
             now,
             timeout: self.totem.timeout(),
-            stop_grace: self.view.rules().roll.terms().grace(),
+            stop_grace: self.view.rules().voter_set.terms().grace(),
             quorate: self.is_quorate(now),
             can_commit: self.view.can_commit(),
             adopted: self.view.is_adopted_by(&self.electorate.replica),
@@ -400,7 +401,7 @@ impl Node {
             self.resignation.deadline(situation),
             self.lifecycle.deadline(situation, self.lease.holders_stop_by(), &self.saver),
             self.lease.until(),
-            self.electorate.forgetful_until,
+            self.electorate.restart_wait_until,
         ];
         self.deadline = timers.into_iter().filter(|at| now < *at).fold(self.totem.deadline(), BootTime::min);
     }
@@ -453,8 +454,8 @@ impl Node {
 
     fn tend_local_state(&mut self, now: BootTime) {
         self.horizon.tend(now, &self.config.settings.options, &self.electorate, &mut self.saver, &mut self.totem);
-        if self.electorate.forgetful_until != BootTime(0) && now >= self.electorate.forgetful_until {
-            self.electorate.forgetful_until = BootTime(0);
+        if self.electorate.restart_wait_until != BootTime(0) && now >= self.electorate.restart_wait_until {
+            self.electorate.restart_wait_until = BootTime(0);
             self.totem.reconsider(now);
         }
         self.outsiders.listen(now, &self.view, &mut self.electorate, &mut self.totem);
@@ -521,8 +522,8 @@ impl Node {
                 self.electorate.learn_rules(rules, marks);
                 self.totem.reconsider(now);
             }
-            Message::Removed { cluster, stamp } => {
-                if lifecycle::believes_removal(&self.electorate, cluster, stamp) {
+            Message::Removed { cluster, version } => {
+                if lifecycle::believes_removal(&self.electorate, cluster, version) {
                     self.handle_removal(now);
                 }
             }
@@ -573,12 +574,13 @@ impl Node {
             // Only the sequencer may say the rest.
             _ if !from_sequencer => {}
             RingMessage::Update { catch_up, committed } => self.handle_update(now, catch_up, committed),
-            RingMessage::Committed { stamp, acknowledges } => {
+            RingMessage::Committed { version, acknowledges } => {
                 self.follower.handle_acknowledgement(acknowledges);
-                self.handle_commit(now, stamp);
+                self.handle_commit(now, version);
             }
             RingMessage::Check { number, joint } => {
-                let survives = |roll| lease::would_survive(roll, self.situation(now), &self.view, &self.totem);
+                let survives =
+                    |voter_set| lease::would_survive(voter_set, self.situation(now), &self.view, &self.totem);
                 let joint = joint.apply([self.view.rules()]);
                 if joint.as_ref().and_then(|it| it.next.as_ref()).is_some_and(survives) {
                     self.follower.pass_check(number);
@@ -656,8 +658,8 @@ impl Node {
         self.flush(now);
     }
 
-    /// 3. The sequencer makes a step of the batches, and sends it to the followers. When their reports (6) suffice,
-    ///    it commits the step (7) and tells them.
+    /// 3. The sequencer makes a log entry of the batches, and sends it to the followers. When their reports (6)
+    ///    suffice, it commits the entry (7) and tells them.
     fn run_sequencer(&mut self, now: BootTime) {
         loop {
             let situation = self.situation(now);
@@ -669,8 +671,8 @@ impl Node {
             match decision {
                 None => return,
                 Some(Decision::Found(record)) => self.replace_record(now, *record),
-                Some(Decision::Apply(step)) => self.apply_step(now, &step),
-                Some(Decision::Commit(stamp)) => self.handle_commit(now, Some(stamp)),
+                Some(Decision::Apply(entry)) => self.apply_entry(now, &entry),
+                Some(Decision::Commit(version)) => self.handle_commit(now, Some(version)),
                 Some(Decision::Continue) => {}
             }
             // A commit frees the next batch, which a ring of one can then commit at once.
@@ -678,19 +680,19 @@ impl Node {
         }
     }
 
-    /// 4. A follower gets the steps that it lacks, or the whole record.
-    fn handle_update(&mut self, now: BootTime, catch_up: CatchUp, committed: Option<Stamp>) {
-        let own = self.electorate.replica.stamp();
-        let Some(stamp) = catch_up.stamp().filter(|stamp| stamp.is_of(self.view.ring().id)) else { return };
-        if !self.view.is_adopted_by(&self.electorate.replica) || stamp > own {
+    /// 4. A follower gets the entries that it lacks, or the whole record.
+    fn handle_update(&mut self, now: BootTime, catch_up: CatchUp, committed: Option<RecordVersion>) {
+        let own = self.electorate.replica.version();
+        let Some(version) = catch_up.version().filter(|version| version.is_of(self.view.ring().id)) else { return };
+        if !self.view.is_adopted_by(&self.electorate.replica) || version > own {
             self.catch_up(now, catch_up, committed);
         }
-        if self.electorate.replica.stamp() == own {
+        if self.electorate.replica.version() == own {
             self.follower.report_again(now);
         }
     }
 
-    fn catch_up(&mut self, now: BootTime, catch_up: CatchUp, committed: Option<Stamp>) {
+    fn catch_up(&mut self, now: BootTime, catch_up: CatchUp, committed: Option<RecordVersion>) {
         self.handle_commit(now, committed);
         match catch_up {
             CatchUp::Whole(record) => {
@@ -698,11 +700,11 @@ impl Node {
                 self.replace_record(now, record.with_rules(rules));
                 self.handle_commit(now, committed);
             }
-            CatchUp::Steps(steps) => {
-                for sent in steps {
-                    let step = sent.restore(self.electorate.rules());
-                    if let Some(step) = step.filter(|it| it.stamp.version > it.base.version) {
-                        self.apply_step(now, &step);
+            CatchUp::Entries(entries) => {
+                for sent in entries {
+                    let entry = sent.restore(self.electorate.rules());
+                    if let Some(entry) = entry.filter(|it| it.version.index > it.base.index) {
+                        self.apply_entry(now, &entry);
                     }
                     self.handle_commit(now, committed);
                 }
@@ -710,19 +712,19 @@ impl Node {
         }
     }
 
-    /// 5. Each member applies the step to its copy, and `Saver` writes it to disk.
-    fn apply_step(&mut self, now: BootTime, step: &Arc<Step>) {
-        if !self.electorate.replica.apply(step) {
+    /// 5. Each member applies the entry to its copy, and `Saver` writes it to disk.
+    fn apply_entry(&mut self, now: BootTime, entry: &Arc<LogEntry>) {
+        if !self.electorate.replica.apply(entry) {
             return;
         }
-        self.saver.add_step(step);
-        if step.stamp.epoch > step.base.epoch {
+        self.saver.add_entry(entry);
+        if entry.version.epoch > entry.base.epoch {
             self.saver.replace_all(WriteKind::ReplaceKeepingCopy);
         }
-        if step.keys.is_some() {
+        if entry.keys.is_some() {
             self.keyring.install(&self.electorate.replica, &mut self.totem);
         }
-        if step.rules.is_some() {
+        if entry.rules.is_some() {
             self.rules_changed(now);
         }
     }
@@ -736,21 +738,25 @@ impl Node {
         self.flush(now);
     }
 
-    /// 7. The step is committed. Watchers hear of it, and the writer finds its answer in the record.
-    fn handle_commit(&mut self, now: BootTime, committed: Option<Stamp>) {
+    /// 7. The entry is committed. Watchers hear of it, and the writer finds its answer in the record.
+    fn handle_commit(&mut self, now: BootTime, committed: Option<RecordVersion>) {
         let replica = &self.electorate.replica;
-        if committed != Some(replica.stamp()) || replica.is_committed() || !replica.stamp().is_of(self.view.ring().id) {
+        if committed != Some(replica.version())
+            || replica.is_committed()
+            || !replica.version().is_of(self.view.ring().id)
+        {
             return;
         }
         if self.commits.commit(&mut self.electorate, self.totem.me().witness, &mut self.outbox) {
-            let settings = self.electorate.rules().roll.settings();
+            let settings = self.electorate.rules().voter_set.settings();
             self.change_file(|file| file.record_committed(settings));
         }
-        self.edit_notice.tell(&self.file, &self.electorate.rules().roll, &mut self.outbox);
+        self.edit_notice.tell(&self.file, &self.electorate.rules().voter_set, &mut self.outbox);
         let (me, rules) = (self.totem.me(), self.electorate.rules());
         self.submissions.handle_commit(me, &self.electorate.replica, &mut self.outbox);
         self.reads.handle_commit(&self.electorate.replica, &mut self.outbox);
-        if rules.removed.contains(&me.id) && !rules.rolls().any(|roll| roll.voters.contains_key(&me.id)) {
+        if rules.removed.contains(&me.id) && !rules.voter_sets().any(|voter_set| voter_set.voters.contains_key(&me.id))
+        {
             self.handle_removal(now);
         } else if self.view.ring().leader.is_none() && rules.counts_on(me.id) && !me.witness {
             self.totem.ask_for_new_ring(now, &self.electorate);
@@ -774,7 +780,7 @@ impl Node {
     fn handle_fetched(&mut self, now: BootTime, from: NodeId, catch_up: CatchUp) {
         let (verdict, adopted) = (self.view.verdict(), self.view.is_adopted_by(&self.electorate.replica));
         let awaited = if self.view.passes() { self.sequencer.is_some() && !adopted } else { self.force.is_pending() };
-        if awaited && from == verdict.source && catch_up.stamp() == Some(verdict.stamp) {
+        if awaited && from == verdict.source && catch_up.version() == Some(verdict.version) {
             self.catch_up(now, catch_up, None);
         }
     }
@@ -784,7 +790,7 @@ impl Node {
         let divergence = replica.divergence_from(&record);
         self.saver.replace_all(match replica.record() {
             Some(_) if divergence.is_some() => WriteKind::ReplaceDiverged,
-            Some(own) if record.stamp.epoch > own.stamp.epoch => WriteKind::ReplaceKeepingCopy,
+            Some(own) if record.version.epoch > own.version.epoch => WriteKind::ReplaceKeepingCopy,
             Some(_) | None => WriteKind::Replace,
         });
         divergence.into_iter().for_each(|event| self.outbox.event(event));
@@ -802,12 +808,15 @@ impl Node {
         {
             None => {}
             Some(force::Action::Submit(id, edit)) => self.submit(now, id, Work::Edit(edit)),
-            Some(force::Action::Rewrite { stamp, rules, changes }) => {
-                match self.electorate.replica.record().map(|record| record.stamp) {
+            Some(force::Action::Rewrite { version, rules, changes }) => {
+                match self.electorate.replica.record().map(|record| record.version) {
                     Some(base) => {
-                        self.apply_step(now, &Arc::new(Step { base, stamp, rules: Some(rules), ..Step::default() }));
+                        self.apply_entry(
+                            now,
+                            &Arc::new(LogEntry { base, version, rules: Some(rules), ..LogEntry::default() }),
+                        );
                     }
-                    None => self.replace_record(now, Record::new(stamp, rules)),
+                    None => self.replace_record(now, Record::new(version, rules)),
                 }
                 self.electorate.unblocked = true;
                 self.totem.ask_for_new_ring(now, &self.electorate);

@@ -25,7 +25,8 @@ pub struct Outsiders {
 pub fn unreadable_caller(now: BootTime, rules: &Rules, totem: &Totem<Electorate>) -> Option<NodeId> {
     let ignored = totem.ignored(now).into_iter();
     let mut foreign = ignored.filter(|it| matches!(it.cause, WrongKey | WrongVersion | DuplicateId | Misaddressed));
-    let is_unknown = |id: &NodeId| !rules.counts_on(*id) && !totem.ring().contains(*id) && totem.card_of(*id).is_none();
+    let is_unknown =
+        |id: &NodeId| !rules.counts_on(*id) && !totem.ring().contains(*id) && totem.voter_state_of(*id).is_none();
     foreign.find_map(|it| it.claimed_id).or_else(|| totem.contacts().filter(|_| !rules.founded).find(is_unknown))
 }
 
@@ -62,7 +63,8 @@ impl Outsiders {
         }
         let callers = std::mem::take(&mut electorate.removed_callers);
         if !callers.is_empty() && situation.quorate && electorate.replica.is_committed() {
-            let notice = Message::Removed { cluster: electorate.rules().cluster, stamp: electorate.replica.stamp() };
+            let notice =
+                Message::Removed { cluster: electorate.rules().cluster, version: electorate.replica.version() };
             outbox.send(callers, Route::AllLinks, notice);
         }
     }

@@ -29,14 +29,14 @@ impl Read {
     }
 }
 
-/// False if it must wait for the commit of a step that touches what it reads.
+/// False if it must wait for the commit of a log entry that touches what it reads.
 fn may_answer(read: &Read, stale: bool, situation: Situation, replica: &Replica) -> Result<bool, Refusal> {
     if !stale && !situation.quorate {
         return Err(
             NoQuorum.because("this node has no quorum, so its copy may be old; ask for a stale read to see it anyway")
         );
     }
-    // No step commits before every full member has applied it, so a copy with nothing in doubt is the newest.
+    // No entry commits before every full member has applied it, so a copy with nothing in doubt is the newest.
     if stale || (situation.adopted && !replica.is_in_doubt(read.key.as_deref())) {
         return Ok(true);
     }

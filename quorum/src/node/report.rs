@@ -15,8 +15,8 @@ use crate::describe::{self, file_differences, list};
 use crate::electorate::Electorate;
 use crate::host_file::{HostFile, Support};
 use crate::message::{Progress, Wishes};
-use crate::roll::Roll;
 use crate::saver::Saver;
+use crate::voter_set::VoterSet;
 use crate::{Absence, NodeReport, Obstacle, Report, Seats, Status, upkeep};
 
 /// What a report is read from.
@@ -36,21 +36,21 @@ pub struct Reporter<'a> {
 impl Reporter<'_> {
     pub fn report(&self, status: Status, key: KeyId) -> Report {
         let (rules, record) = (self.view.rules(), self.electorate.replica.record());
-        let (roll, file, now) = (&rules.roll, self.file.current(), self.situation.now);
+        let (voter_set, file, now) = (&rules.voter_set, self.file.current(), self.situation.now);
         let sick = self.sick_disks();
         let is_sound = |at: usize| !sick.contains(&self.view.ring().members[at].id);
         let known = |id: &NodeId| {
-            !rules.removed.contains(id) || self.totem.card_of(*id).is_some() || file.nodes.contains_key(id)
+            !rules.removed.contains(id) || self.totem.voter_state_of(*id).is_some() || file.nodes.contains_key(id)
         };
         let ids: BTreeSet<NodeId> =
             rules.named().chain(self.totem.contacts().filter(known)).chain([self.view.me()]).collect();
         Report {
             obstacle: self.obstacle(),
-            options: roll.options.clone(),
-            two_node: roll.is_two_node(),
-            wait_for_all: roll.waits_for_all(),
-            tie_breaker: roll.tie_breaker,
-            empty_seats: roll.empty_seats,
+            options: voter_set.options.clone(),
+            two_node: voter_set.is_two_node(),
+            wait_for_all: voter_set.waits_for_all(),
+            tie_breaker: voter_set.tie_breaker,
+            empty_seats: voter_set.empty_seats,
             spare_votes: if status.lease.is_some() { self.view.tally().spare_votes(is_sound) } else { 0 },
             unused_id: unused_id(ids.iter().chain(&rules.removed).chain(file.nodes.keys()).copied().collect()),
             nodes: ids.into_iter().map(|id| self.node_report(id, sick.contains(&id))).collect(),
@@ -63,7 +63,7 @@ impl Reporter<'_> {
             changing: rules.next.is_some(),
             planned_stop: self.planned_stop(),
             leaving: self.saver.local.leaving.then(|| self.leave_waits_for()),
-            file_differences: record.map_or_else(Vec::new, |record| file_differences(file, &record.rules.roll)),
+            file_differences: record.map_or_else(Vec::new, |record| file_differences(file, &record.rules.voter_set)),
             disk_sick: self.saver.is_sick(now, self.totem.timeout()),
             multicast_missing: self.totem.multicast_missing(),
             key,
@@ -118,10 +118,12 @@ impl Reporter<'_> {
     }
 
     fn pending_edit(&self) -> Vec<String> {
-        let roll = &self.electorate.rules().roll;
+        let voter_set = &self.electorate.rules().voter_set;
         match self.file.edits() {
             [] => Vec::new(),
-            _ => describe::edit(roll, &self.file.applied(&roll.settings(), |_, how| how != Support::Inherited)),
+            _ => {
+                describe::edit(voter_set, &self.file.applied(&voter_set.settings(), |_, how| how != Support::Inherited))
+            }
         }
     }
 
@@ -131,7 +133,7 @@ impl Reporter<'_> {
     }
 
     fn node_report(&self, id: NodeId, disk_sick: bool) -> NodeReport {
-        let voter = self.view.rules().rolls().find_map(|roll| roll.voters.get(&id));
+        let voter = self.view.rules().voter_sets().find_map(|voter_set| voter_set.voters.get(&id));
         let spec = voter.map(|voter| &voter.spec).or(self.file.current().nodes.get(&id));
         let absence = (!self.view.ring().contains(id)).then(|| self.absence(id));
         NodeReport {
@@ -153,10 +155,11 @@ impl Reporter<'_> {
                 Some(Obstacle::NoState(ids) | Obstacle::Restored(ids)) => ids.contains(&id),
                 _ if !self.is_founded() => false,
                 Some(_) => verdict.stateless.contains(&id) || verdict.unbound.iter().any(|(other, _)| *other == id),
-                None => self.view.rules().roll.voters.contains_key(&id) && !self.view.is_bound(id),
+                None => self.view.rules().voter_set.voters.contains_key(&id) && !self.view.is_bound(id),
             },
             Some(Absence::InAnotherRing { .. } | Absence::Lossy | Absence::BackingOff { .. }) => {
-                self.view.rules().founded && self.totem.card_of(id).is_some_and(|card| !card.founded)
+                self.view.rules().founded
+                    && self.totem.voter_state_of(id).is_some_and(|voter_state| !voter_state.founded)
             }
             // What it last said may be long out of date.
             Some(_) => false,
@@ -175,21 +178,22 @@ impl Reporter<'_> {
             Sighting::BackingOff { until } => Absence::BackingOff { until },
             Sighting::Rejected(cause) => Absence::Rejected(cause),
             Sighting::Reached { representative, quorate } => {
-                let objection = self.totem.card_of(id).and_then(|card| self.electorate.objection_to(id, card));
+                let objection =
+                    self.totem.voter_state_of(id).and_then(|voter_state| self.electorate.objection_to(id, voter_state));
                 objection.unwrap_or(Absence::InAnotherRing { representative, quorate })
             }
         }
     }
 
-    /// The roll once these members have been granted that wish, as far as they can be.
-    fn roll_after(&self, wishing: &[NodeId], wishes: Wishes) -> Roll {
+    /// The voter set once these members have been granted that wish, as far as they can be.
+    fn voter_set_after(&self, wishing: &[NodeId], wishes: Wishes) -> VoterSet {
         let (rules, ring) = (self.view.rules(), self.view.ring());
         let of = |id| Progress {
             wishes: if wishing.contains(&id) { wishes } else { Wishes::default() },
             ..Progress::default()
         };
         let members: Vec<Progress> = ring.ids().map(of).collect();
-        upkeep::due(rules, ring, &members.iter().collect::<Vec<_>>(), false).unwrap_or_else(|| rules.roll.clone())
+        upkeep::due(rules, ring, &members.iter().collect::<Vec<_>>(), false).unwrap_or_else(|| rules.voter_set.clone())
     }
 
     fn planned_stop(&self) -> Option<String> {
@@ -206,15 +210,15 @@ impl Reporter<'_> {
 
     fn leave_waits_for(&self) -> String {
         let (ring, me) = (self.view.ring(), self.view.me());
-        let roll = self.roll_after(&[me], Wishes { leaving: true, stopping: false });
+        let voter_set = self.voter_set_after(&[me], Wishes { leaving: true, stopping: false });
         if !self.situation.quorate {
             "quorum".to_owned()
         } else if self.situation.removed && self.lifecycle.awaits_holders_until(self.situation).is_some() {
             "its holders, such as `quorumctl run`, to stop".to_owned()
-        } else if !roll.voters.contains_key(&me) {
+        } else if !voter_set.voters.contains_key(&me) {
             "every member to store the change".to_owned()
         } else {
-            let absent = list(roll.voters.keys().filter(|id| !ring.contains(**id)));
+            let absent = list(voter_set.voters.keys().filter(|id| !ring.contains(**id)));
             let whom =
                 if absent.is_empty() { "more voters to join".to_owned() } else { format!("node {absent} to return") };
             format!("{whom}, since the others here would have no quorum without this node")
@@ -232,8 +236,8 @@ impl Reporter<'_> {
         let stays = |at: usize| works(at) && !stopped.contains(&members[at].id);
         // To hand anything on takes a change, which every member must apply and enough of them store.
         if (0..members.len()).all(answers) && self.view.tally().commits(works) && self.view.rules().next.is_none() {
-            let roll = self.roll_after(stopped, Wishes { stopping: true, leaving: false });
-            self.view.tally_of([&roll]).passes(stays)
+            let voter_set = self.voter_set_after(stopped, Wishes { stopping: true, leaving: false });
+            self.view.tally_of([&voter_set]).passes(stays)
         } else {
             self.view.tally().passes(stays)
         }
@@ -247,14 +251,14 @@ fn unused_id(used: BTreeSet<NodeId>) -> NodeId {
     free.next().expect("there are more ids than nodes")
 }
 
-/// What a set of nodes must pass: one roll, or during a change the old and the new.
+/// What a set of nodes must pass: one voter set, or during a change the old and the new.
 pub fn seats(view: &RingView) -> Vec<Seats> {
-    let seats = |roll: &Roll| Seats {
-        votes: roll.voters.iter().filter(|(_, it)| !it.suspended).map(|(id, it)| (*id, it.votes())).collect(),
-        disks: roll.disks.clone(),
-        empty: roll.empty_seats,
-        tie_breaker: roll.tie_breaker,
-        two_node: roll.is_two_node(),
+    let seats = |voter_set: &VoterSet| Seats {
+        votes: voter_set.voters.iter().filter(|(_, it)| !it.suspended).map(|(id, it)| (*id, it.votes())).collect(),
+        disks: voter_set.disks.clone(),
+        empty: voter_set.empty_seats,
+        tie_breaker: voter_set.tie_breaker,
+        two_node: voter_set.is_two_node(),
     };
-    view.rules().rolls().map(seats).collect()
+    view.rules().voter_sets().map(seats).collect()
 }

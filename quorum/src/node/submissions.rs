@@ -126,7 +126,7 @@ fn weight(work: &Work) -> usize {
     }
 }
 
-/// An edit or a rotation has its receipt from its first step, and is complete with its last.
+/// An edit or a rotation has its receipt from its first entry, and is complete with its last.
 fn is_complete(batch: &Batch, receipt: &Receipt, record: &Record) -> bool {
     batch.number == receipt.batch
         && match batch.work {

@@ -5,14 +5,14 @@ use std::sync::Arc;
 use totem::{BootTime, NodeId, Ring, Route};
 
 use super::outbox::Outbox;
-use crate::card::Verdict;
 use crate::electorate::Electorate;
 use crate::message::{Edit, RingMessage};
 use crate::replica::Replica;
-use crate::roll::Roll;
 use crate::rules::Rules;
-use crate::stamp::Stamp;
 use crate::tally::Tally;
+use crate::version::RecordVersion;
+use crate::voter_set::VoterSet;
+use crate::voter_state::Verdict;
 use crate::{Lease, Obstacle, Refusal, Status, edit};
 
 pub struct RingView {
@@ -43,7 +43,7 @@ impl RingView {
         let verdict = Verdict {
             obstacle: Some(Obstacle::Forming),
             source: me,
-            stamp: Stamp::default(),
+            version: RecordVersion::default(),
             refused: Vec::new(),
             rules: None,
             stateless: Vec::new(),
@@ -67,17 +67,17 @@ impl RingView {
         if self.is_adopted_by(&electorate.replica) || !self.passes() {
             self.rules = electorate.rules().clone();
         }
-        let (ring, rules, roll) = (&self.ring, &self.rules, &self.rules.roll);
-        let named: u32 = ring.ids().map(|id| roll.votes_of(id)).fold(0, u32::saturating_add);
-        let tally = self.tally_of(rules.rolls());
+        let (ring, rules, voter_set) = (&self.ring, &self.rules, &self.rules.voter_set);
+        let named: u32 = ring.ids().map(|id| voter_set.votes_of(id)).fold(0, u32::saturating_add);
+        let tally = self.tally_of(rules.voter_sets());
         // A later ring that finds no host on this voter's bound disk must be able to tell that it may have a lease.
         let known = rules.departing.contains(&self.me) || self.is_bound(self.me);
         // A lone `two_node` founder can commit nothing, and has waived what the wait is for.
-        let lone_founder = roll.is_two_node() && (ring.members.len() == 1 || self.count.entitled);
+        let lone_founder = voter_set.is_two_node() && (ring.members.len() == 1 || self.count.entitled);
         self.count = Count {
-            expected_votes: roll.expected_votes(),
-            total_votes: if rules.founded || roll.listed { named } else { named.max(self.verdict.claimed_votes) },
-            quorum: roll.bar().quorum(),
+            expected_votes: voter_set.expected_votes(),
+            total_votes: if rules.founded || voter_set.listed { named } else { named.max(self.verdict.claimed_votes) },
+            quorum: voter_set.threshold().quorum(),
             entitled: self.passes() && (rules.founded || lone_founder) && known,
             passes_alone: self.passes() && tally.passes(|at| ring.members[at].id == self.me),
             can_commit: self.passes() && tally.commits(|_| true),
@@ -110,14 +110,14 @@ impl RingView {
         &self.count.tally
     }
 
-    /// This ring's members under other rolls.
-    pub fn tally_of<'a>(&self, rolls: impl IntoIterator<Item = &'a Roll>) -> Tally {
-        Tally::new(rolls, self.ring.ids(), &self.verdict.unbound)
+    /// This ring's members under other voter sets.
+    pub fn tally_of<'a>(&self, voter_sets: impl IntoIterator<Item = &'a VoterSet>) -> Tally {
+        Tally::new(voter_sets, self.ring.ids(), &self.verdict.unbound)
     }
 
     /// Whether that member is a voter, on the disk that the record binds.
     pub fn is_bound(&self, id: NodeId) -> bool {
-        self.rules.roll.binds_member(id, &self.verdict.unbound)
+        self.rules.voter_set.binds_member(id, &self.verdict.unbound)
     }
 
     /// Whether the ring was judged to have the votes for quorum.
@@ -142,12 +142,15 @@ impl RingView {
 
     /// Whether that copy of the record is the one that this ring works on.
     pub fn is_adopted_by(&self, replica: &Replica) -> bool {
-        self.passes() && replica.stamp().is_of(self.ring.id)
+        self.passes() && replica.version().is_of(self.ring.id)
     }
 
     /// Whether a member other than that one could lead.
     pub fn has_successor_to(&self, leader: NodeId) -> bool {
-        self.ring.members.iter().any(|it| it.id != leader && !it.witness && self.rules.roll.voters.contains_key(&it.id))
+        self.ring
+            .members
+            .iter()
+            .any(|it| it.id != leader && !it.witness && self.rules.voter_set.voters.contains_key(&it.id))
     }
 
     /// Where to send a message for that member. Only the representative is sure to reach them all.
@@ -164,9 +167,9 @@ impl RingView {
     }
 
     /// The voters after that edit, or why this ring must refuse it.
-    pub fn edited_roll(&self, edit: &Edit) -> Result<Roll, Refusal> {
+    pub fn edited_voter_set(&self, edit: &Edit) -> Result<VoterSet, Refusal> {
         let present: Vec<NodeId> = self.ring.ids().filter(|id| !self.rules.removed.contains(id)).collect();
-        edit::apply(&self.rules.roll, edit, &present)
+        edit::apply(&self.rules.voter_set, edit, &present)
     }
 
     pub fn status(&self, lease: Option<Lease>) -> Status {

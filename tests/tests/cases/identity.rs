@@ -253,7 +253,8 @@ fn the_feature_level_rises_only_when_every_voter_has_it() {
         start(world, &[3])?;
         assert_eq!(report(world, 1).feature_level, 2);
 
-        assert!(world.cluster.hosts[node(3)].disk.load().unwrap_err().contains("feature level 2"));
+        let downgraded = world.cluster.hosts[node(3)].disk.load().unwrap().within_feature_level(1);
+        assert!(downgraded.unwrap_err().to_string().contains("feature level 2"));
         act(world, Action::Kill, &[3])?;
         act(world, Action::Wipe, &[3])?;
         world.edit(node(3), release(1))?;

@@ -33,9 +33,9 @@ pub struct Own<C> {
 /// All that a choice depends on.
 pub struct Snapshot<'a, P: Policy> {
     pub now: BootTime,
-    pub own: &'a Own<P::Card>,
+    pub own: &'a Own<P::VoterState>,
     pub view: &'a View,
-    pub peers: &'a Peers<P::Card>,
+    pub peers: &'a Peers<P::VoterState>,
     pub better_since: Option<BootTime>,
     pub is_proposing: bool,
     pub awaits_joiners: bool,
@@ -127,23 +127,24 @@ impl<P: Policy> Snapshot<'_, P> {
         self.peers.is(id, |peer| peer.health.is_shunned(self.now))
     }
 
-    fn status(&self, id: NodeId) -> Option<&PeerStatus<P::Card>> {
+    fn status(&self, id: NodeId) -> Option<&PeerStatus<P::VoterState>> {
         if id == self.view.me.id { Some(&self.own.status) } else { self.peers.status(id) }
     }
 
     /// Judges some nodes by what each last said, expecting every sound disk to reserve what is needed.
     fn assess(&self, ids: &[NodeId], policy: &mut P) -> Assessment {
-        let (seq, card) = (self.peers.next_seq(self.own.status.committed, ids.iter().copied()), policy.card(self.now));
+        let (seq, voter_state) =
+            (self.peers.next_seq(self.own.status.committed, ids.iter().copied()), policy.voter_state(self.now));
         let ballot = |&id: &NodeId| {
             let (status, peer) = (self.status(id)?, self.peers.get(id));
-            let (incarnation, card) =
-                peer.map_or((self.view.me.incarnation, &card), |it| (it.incarnation, &status.card));
+            let (incarnation, voter_state) =
+                peer.map_or((self.view.me.incarnation, &voter_state), |it| (it.incarnation, &status.voter_state));
             Some(Ballot {
                 id,
                 incarnation,
                 witness: status.witness,
                 durable: status.reserved >= seq || !status.disk_sick,
-                card,
+                voter_state,
             })
         };
         let mut ballots = Vec::with_capacity(ids.len());
@@ -154,7 +155,7 @@ impl<P: Policy> Snapshot<'_, P> {
     fn side(&self, mut ids: Vec<NodeId>, policy: &mut P) -> Side {
         let assessment = self.assess(&ids, policy);
         ids.retain(|id| !assessment.refused.contains(id));
-        let weights = ids.iter().filter_map(|id| self.status(*id)).map(|status| P::weight(&status.card));
+        let weights = ids.iter().filter_map(|id| self.status(*id)).map(|status| P::weight(&status.voter_state));
         // Loss counts only beside a failing path, or mere jitter would keep changing the representative.
         let fails = |id| self.peers.is(id, |peer| !peer.health.is_reached(self.now, self.view.timing));
         let score = Score {
@@ -183,7 +184,7 @@ impl<P: Policy> Snapshot<'_, P> {
     }
 
     /// Whether a node could be in this one's ring at all. No outsider takes one out of a ring in which it has quorum.
-    fn is_available(&self, id: NodeId, peer: &Peer<P::Card>) -> bool {
+    fn is_available(&self, id: NodeId, peer: &Peer<P::VoterState>) -> bool {
         let Some(status) = &peer.status else { return false };
         let with_us = self.is_member(id) && status.ring.seq <= self.view.ring.id.seq;
         let backs_us = status.score.candidate == Reverse(self.view.me.id);
@@ -205,7 +206,7 @@ impl<P: Policy> Snapshot<'_, P> {
         // Nodes that are shunned or backing off are left out, unless quorum needs them.
         let unshunned = self.subset(&side, policy, |id| !self.is_shunned(id));
         side = unshunned.filter(|rest| rest.score.passes || !side.score.passes).unwrap_or(side);
-        let backs_off = |peer: &Peer<P::Card>| peer.health.backs_off_until(now, view.timing).is_some();
+        let backs_off = |peer: &Peer<P::VoterState>| peer.health.backs_off_until(now, view.timing).is_some();
         let welcome = self.subset(&side, policy, |id| view.ring.contains(id) || !peers.is(id, backs_off));
         side = welcome.filter(|rest| rest.score.passes).unwrap_or(side);
         loop {
@@ -223,12 +224,12 @@ impl<P: Policy> Snapshot<'_, P> {
     }
 
     /// Whether a member can no longer be in this node's ring, having installed or committed to a later one.
-    fn has_moved_on(&self, peer: &Peer<P::Card>) -> bool {
+    fn has_moved_on(&self, peer: &Peer<P::VoterState>) -> bool {
         peer.status.as_ref().is_some_and(|it| it.ring != self.view.ring.id && it.committed > self.view.ring.id.seq)
     }
 
     /// Why a member that is not in this node's reach must go now, if it must.
-    fn departure(&self, id: NodeId, peer: &Peer<P::Card>, refused: &[NodeId]) -> Option<Departure> {
+    fn departure(&self, id: NodeId, peer: &Peer<P::VoterState>, refused: &[NodeId]) -> Option<Departure> {
         let (now, t) = (self.now, self.view.timing);
         if refused.contains(&id) {
             Some(Departure::Removed)

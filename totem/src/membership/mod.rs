@@ -63,7 +63,7 @@ pub struct Totem<P: Policy> {
     verdict: Option<P::Verdict>,
     wants_new_ring: bool,
     network: Network<P>,
-    peers: Peers<P::Card>,
+    peers: Peers<P::VoterState>,
     promises: Promises,
     tokens: Tokens,
     lease: Lease,
@@ -356,8 +356,8 @@ impl<P: Policy> Totem<P> {
         self.network.transport.contacts.keys().copied()
     }
 
-    pub fn card_of(&self, id: NodeId) -> Option<&P::Card> {
-        self.peers.status(id).map(|status| &status.card)
+    pub fn voter_state_of(&self, id: NodeId) -> Option<&P::VoterState> {
+        self.peers.status(id).map(|status| &status.voter_state)
     }
 
     pub fn links(&self, id: NodeId) -> Vec<LinkReport> {
@@ -382,7 +382,7 @@ impl<P: Policy> Totem<P> {
             return;
         }
         if let Some(status) = message.status().filter(|_| from != self.view.me.id) {
-            policy.hear(now, from, &status.card);
+            policy.hear(now, from, &status.voter_state);
         }
         match message {
             Message::Token(token) => self.handle_token(now, origin, token, policy),
@@ -458,7 +458,7 @@ impl<P: Policy> Totem<P> {
         }
     }
 
-    fn handle_return(&mut self, now: BootTime, origin: Origin, returned: Return<P::Card>) {
+    fn handle_return(&mut self, now: BootTime, origin: Origin, returned: Return<P::VoterState>) {
         let mut age = Some((Duration::ZERO, None));
         if let Some(sender) = self.tokens.sender_mut() {
             age = sender.age_of(now, self.view.timing, &returned);
@@ -472,14 +472,14 @@ impl<P: Policy> Totem<P> {
         self.peers.update(origin.node, |peer| (peer.hears_multicast, peer.unreached) = (hears_multicast, unreached));
     }
 
-    fn handle_ping(&mut self, now: BootTime, origin: Origin, ping: Ping<P::Card>, policy: &P) {
+    fn handle_ping(&mut self, now: BootTime, origin: Origin, ping: Ping<P::VoterState>, policy: &P) {
         let (from, ring) = (origin.node, self.view.ring.id);
         let Some(asker) = self.peers.get(from).map(|peer| peer.incarnation) else { return };
         let (position, its_ring, committed) = (self.member_position(from), ping.status.ring, ping.status.committed);
         self.discovery.note_score(now, &self.view, self.proposer.score(), ping.status.score);
         self.note_status(now, from, ping.status);
         if let Some((status, verdict)) = self.peers.awaiting_install(&self.view, from).zip(self.verdict.as_ref()) {
-            let install = Message::Install { ring, verdict: policy.abridge(verdict, &status.card), token: None };
+            let install = Message::Install { ring, verdict: policy.abridge(verdict, &status.voter_state), token: None };
             self.network.send(now, &[from], Route::AllLinks, install);
         }
         if ping.multicast && position.is_some() && its_ring == ring {
@@ -496,7 +496,7 @@ impl<P: Policy> Totem<P> {
         self.network.send(now, &[from], Route::Link(origin.link), Message::Pong(pong));
     }
 
-    fn handle_pong(&mut self, now: BootTime, origin: Origin, pong: Pong<P::Card>, policy: &P) {
+    fn handle_pong(&mut self, now: BootTime, origin: Origin, pong: Pong<P::VoterState>, policy: &P) {
         let (sent, from, t) = (BootTime(pong.sent), origin.node, self.view.timing);
         if pong.asker != self.view.me.incarnation || sent > now || now > sent + t.timeout {
             return;
@@ -611,7 +611,9 @@ impl<P: Policy> Totem<P> {
             sender.begin_round(now, view, peers, promises, notice);
             network.transport.free_idle_chunks(now);
         }
-        sender.send(now, view, peers, promises, network, |card| Some(policy.abridge(verdict.as_ref()?, card)));
+        sender.send(now, view, peers, promises, network, |voter_state| {
+            Some(policy.abridge(verdict.as_ref()?, voter_state))
+        });
         if new_round && !view.is_large() {
             self.beacon(now, policy);
         }
@@ -663,7 +665,7 @@ impl<P: Policy> Totem<P> {
         self.peers.update(origin.node, |peer| peer.health.answered(now, age, self.view.timing)) == Some(true)
     }
 
-    fn note_status(&mut self, now: BootTime, id: NodeId, status: PeerStatus<P::Card>) {
+    fn note_status(&mut self, now: BootTime, id: NodeId, status: PeerStatus<P::VoterState>) {
         self.note_ring(now, id, status.ring, status.in_quorate_ring);
         if self.peers.note_status(&self.view, id, status) && self.tokens.is_sending() {
             self.proposer.choose_by(now + self.view.timing.moment());
@@ -749,7 +751,7 @@ impl<P: Policy> Totem<P> {
         all.filter(|(id, _)| Some(*id) != except).map(|(_, score)| score).max()
     }
 
-    fn status(&self, now: BootTime, policy: &P) -> PeerStatus<P::Card> {
+    fn status(&self, now: BootTime, policy: &P) -> PeerStatus<P::VoterState> {
         let Sequences { committed, reserved, disk_sick, .. } = self.acceptor.sequences();
         PeerStatus {
             ring: self.view.ring.id,
@@ -760,7 +762,7 @@ impl<P: Policy> Totem<P> {
             needs_new_ring: self.wants_new_ring || self.acceptor.needs_new_ring(&self.view),
             disk_sick,
             witness: self.view.me.witness,
-            card: policy.card(now),
+            voter_state: policy.voter_state(now),
         }
     }
 
@@ -769,7 +771,7 @@ impl<P: Policy> Totem<P> {
         Searcher { now, timing: self.view.timing, sends_tokens: self.tokens.is_sending(), members, contacts }
     }
 
-    fn own(&self, now: BootTime, policy: &P) -> Own<P::Card> {
+    fn own(&self, now: BootTime, policy: &P) -> Own<P::VoterState> {
         Own {
             now,
             status: self.status(now, policy),

@@ -70,7 +70,7 @@ impl<P: Policy> Network<P> {
         &mut self,
         now: BootTime,
         view: &View,
-        peers: &Peers<P::Card>,
+        peers: &Peers<P::VoterState>,
         order: &mut Order,
         transmit: &mut Transmit,
     ) -> bool {
@@ -86,7 +86,7 @@ impl<P: Policy> Network<P> {
     }
 
     /// Each of these nodes now owes an answer, on every link.
-    pub fn note_probes(&mut self, now: BootTime, view: &View, peers: &mut Peers<P::Card>, to: &[NodeId]) {
+    pub fn note_probes(&mut self, now: BootTime, view: &View, peers: &mut Peers<P::VoterState>, to: &[NodeId]) {
         for &id in to {
             peers.update(id, |peer| peer.health.probed(now, view.timing));
             self.paths(id).for_each(|path| path.probed(now, view.timing));
@@ -100,7 +100,7 @@ impl<P: Policy> Network<P> {
         self.transport.counters.rings += 1;
     }
 
-    pub fn forget_strangers(&mut self, now: BootTime, view: &View, peers: &mut Peers<P::Card>) {
+    pub fn forget_strangers(&mut self, now: BootTime, view: &View, peers: &mut Peers<P::VoterState>) {
         self.transport.contacts.retain(|id, contact| {
             let keep = view.ring.contains(*id) || contact.is_worth_keeping(now - view.timing.forget());
             if !keep {

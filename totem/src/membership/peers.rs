@@ -132,7 +132,7 @@ impl<C> Peers<C> {
             return false;
         }
         let asks_for_one = status.needs_new_ring && before.is_none_or(|before| !before.needs_new_ring);
-        let may_pass_now = !view.passes && before.is_some_and(|before| before.card != status.card);
+        let may_pass_now = !view.passes && before.is_some_and(|before| before.voter_state != status.voter_state);
         peer.status = Some(status);
         (asks_for_one || may_pass_now) && view.ring.contains(id)
     }

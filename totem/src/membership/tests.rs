@@ -45,7 +45,7 @@ pub fn status(ring: RingId, in_quorate_ring: bool) -> PeerStatus<Votes> {
         needs_new_ring: false,
         disk_sick: false,
         witness: false,
-        card: Votes(1),
+        voter_state: Votes(1),
     }
 }
 
@@ -70,16 +70,16 @@ pub struct Votes(#[n(0)] u32);
 pub struct ThreePass;
 
 impl Policy for ThreePass {
-    type Card = Votes;
+    type VoterState = Votes;
     type Verdict = bool;
     type Message = ();
 
-    fn card(&self, _: BootTime) -> Votes {
+    fn voter_state(&self, _: BootTime) -> Votes {
         Votes(1)
     }
     fn hear(&mut self, _: BootTime, _: NodeId, _: &Votes) {}
-    fn weight(card: &Votes) -> u32 {
-        card.0
+    fn weight(voter_state: &Votes) -> u32 {
+        voter_state.0
     }
     fn assess(&mut self, _: BootTime, ballots: &[Ballot<'_, Votes>]) -> Assessment {
         Assessment { passes: ballots.len() >= 3, ..Assessment::default() }

@@ -59,7 +59,7 @@ pub struct PeerStatus<C> {
     #[n(7)]
     pub witness: bool,
     #[n(8)]
-    pub card: C,
+    pub voter_state: C,
 }
 
 #[derive(Clone, Debug, Encode, Decode)]
@@ -222,11 +222,11 @@ pub enum Message<P: Policy> {
     Token(#[n(0)] Token),
     // The bound replaces the one that the derive would put on `P` itself.
     #[n(1)]
-    Return(#[cbor(n(0), with = "codec::strict", bound = "P: Policy")] Return<P::Card>),
+    Return(#[cbor(n(0), with = "codec::strict", bound = "P: Policy")] Return<P::VoterState>),
     #[n(2)]
-    Ping(#[cbor(n(0), with = "codec::strict")] Ping<P::Card>),
+    Ping(#[cbor(n(0), with = "codec::strict")] Ping<P::VoterState>),
     #[n(3)]
-    Pong(#[cbor(n(0), with = "codec::strict")] Pong<P::Card>),
+    Pong(#[cbor(n(0), with = "codec::strict")] Pong<P::VoterState>),
     #[n(4)]
     Invite(#[n(0)] Invite),
     #[n(5)]
@@ -239,7 +239,7 @@ pub enum Message<P: Policy> {
         leader: Option<NodeId>,
     },
     #[n(6)]
-    Reply(#[cbor(n(0), with = "codec::strict")] Reply<P::Card>),
+    Reply(#[cbor(n(0), with = "codec::strict")] Reply<P::VoterState>),
     /// From any member that has installed the ring. A token sender adds its token, which would be lost if it came first.
     #[n(7)]
     Install {
@@ -263,7 +263,7 @@ pub enum Message<P: Policy> {
 }
 
 impl<P: Policy> Message<P> {
-    pub fn status(&self) -> Option<&PeerStatus<P::Card>> {
+    pub fn status(&self) -> Option<&PeerStatus<P::VoterState>> {
         match self {
             Self::Return(Return { status, .. }) | Self::Reply(Reply { status, .. }) => Some(status),
             Self::Ping(Ping { status, .. }) | Self::Pong(Pong { status, .. }) => Some(status),

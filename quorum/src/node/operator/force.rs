@@ -9,7 +9,7 @@ use crate::node::outbox::Outbox;
 use crate::node::situation::Situation;
 use crate::node::view::RingView;
 use crate::rules::Rules;
-use crate::stamp::Stamp;
+use crate::version::RecordVersion;
 use crate::{Refusal, Reply, RequestId, describe, edit, tally, timing};
 
 enum Stage {
@@ -30,8 +30,8 @@ struct Pending {
 pub enum Action {
     /// Quorum came back by itself, so this is an ordinary change.
     Submit(RequestId, Edit),
-    /// Give this node's record these rules and this stamp, and have the next ring judged by it.
-    Rewrite { stamp: Stamp, rules: Rules, changes: Vec<String> },
+    /// Give this node's record these rules and this version, and have the next ring judged by it.
+    Rewrite { version: RecordVersion, rules: Rules, changes: Vec<String> },
 }
 
 #[derive(Default)]
@@ -70,7 +70,7 @@ impl Force {
     ) -> Option<Action> {
         let Pending { id, votes, stage, gives_up_at } = self.pending.as_mut()?;
         let (id, votes, now) = (*id, *votes, situation.now);
-        let (have, verdict) = (electorate.replica.stamp(), view.verdict());
+        let (have, verdict) = (electorate.replica.version(), view.verdict());
         let commits =
             situation.quorate && situation.can_commit && situation.adopted && electorate.replica.is_committed();
         let too_late = now >= *gives_up_at || situation.withdrawn;
@@ -82,13 +82,13 @@ impl Force {
             Stage::Fetching { .. } if too_late => {
                 Err(NoQuorum.because("the ring did not settle, so nothing was forced; try again"))
             }
-            Stage::Fetching { .. } if !situation.can_commit && !situation.frozen && have >= verdict.stamp => {
+            Stage::Fetching { .. } if !situation.can_commit && !situation.frozen && have >= verdict.version => {
                 match forced_rules(votes, view, was_reset, electorate) {
                     Ok((rules, changes)) => {
                         *stage = Stage::Rewritten(changes.clone());
-                        let (epoch, version) = (rules.forced.len() as u32, have.version.saturating_add(1));
+                        let (epoch, index) = (rules.forced.len() as u32, have.index.saturating_add(1));
                         return Some(Action::Rewrite {
-                            stamp: Stamp { epoch, version, by: None, ..have },
+                            version: RecordVersion { epoch, index, by: None, ..have },
                             rules,
                             changes,
                         });
@@ -99,7 +99,7 @@ impl Force {
             Stage::Fetching { fetch_at } => {
                 if now >= *fetch_at {
                     *fetch_at = now + timing::refetch_record(situation.timeout);
-                    if !view.passes() && have < verdict.stamp {
+                    if !view.passes() && have < verdict.version {
                         let fetch = RingMessage::Fetch { have };
                         outbox.send_in_ring(view.ring().id, vec![verdict.source], Route::AllLinks, fetch);
                     }
@@ -141,25 +141,25 @@ fn forced_rules(
     }
     // Whoever else lacks the record gets it, and its vote, from the forced ring.
     let here = |id: NodeId| id == view.me() || (old.founded && ring.contains(id) && !stateless.contains(&id));
-    let mut roll = old.next.clone().unwrap_or_else(|| old.roll.clone());
-    roll.voters.iter_mut().for_each(|(id, voter)| voter.suspended &= !here(*id));
-    edit::set_expected_votes(&mut roll, votes, here)?;
-    roll.place_tie_breaker(here);
-    view.verdict().unbound.iter().filter(|(id, _)| here(*id)).for_each(|(id, disk)| roll.bind(*id, *disk));
-    roll.bind(view.me(), electorate.disk());
-    if !tally::suffice(&roll, ring.ids().filter(|id| here(*id))) {
-        let have: u32 = ring.ids().filter(|id| here(*id)).map(|id| roll.votes_of(id)).sum();
+    let mut voter_set = old.next.clone().unwrap_or_else(|| old.voter_set.clone());
+    voter_set.voters.iter_mut().for_each(|(id, voter)| voter.suspended &= !here(*id));
+    edit::set_expected_votes(&mut voter_set, votes, here)?;
+    voter_set.place_tie_breaker(here);
+    view.verdict().unbound.iter().filter(|(id, _)| here(*id)).for_each(|(id, disk)| voter_set.bind(*id, *disk));
+    voter_set.bind(view.me(), electorate.disk());
+    if !tally::suffice(&voter_set, ring.ids().filter(|id| here(*id))) {
+        let have: u32 = ring.ids().filter(|id| here(*id)).map(|id| voter_set.votes_of(id)).sum();
         return Err(WouldLoseQuorum.because(format!(
             "the nodes here that hold the record have {have} votes, too few of {votes}; force expected votes of {}",
             have.max(1)
         )));
     }
-    let mut changes = describe::changes(&old.roll, &roll);
+    let mut changes = describe::changes(&old.voter_set, &voter_set);
     changes
         .extend((!old.founded).then(|| "a new, empty cluster is founded, since no node here has a record".to_owned()));
     let (mark, cluster) = (electorate.rng.u64(1..), electorate.rng.u64(1..));
     let rules = old.edited(|rules| {
-        rules.next = Some(roll);
+        rules.next = Some(voter_set);
         rules.finish_change(ring);
         rules.forced.push(mark);
         rules.cluster = if rules.cluster == 0 { cluster } else { rules.cluster };

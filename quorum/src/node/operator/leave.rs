@@ -48,7 +48,7 @@ impl Leave {
             return Err(Invalid
                 .because("this node is not yet a voter of a cluster; stop it, and `quorumctl remove` it elsewhere"));
         }
-        if leaving && !rules.roll.has_voter_besides(me) {
+        if leaving && !rules.voter_set.has_voter_besides(me) {
             return Err(Invalid.because("the last voter cannot leave; to end the cluster, stop this node"));
         }
         if leaving == saver.local.leaving {
@@ -74,7 +74,7 @@ impl Leave {
 
     /// The others may have left first.
     pub fn drop_if_last_voter(&self, rules: &Rules, saver: &mut Saver, outbox: &mut Outbox) {
-        if saver.local.leaving && rules.next.is_none() && !rules.roll.has_voter_besides(self.me) {
+        if saver.local.leaving && rules.next.is_none() && !rules.voter_set.has_voter_besides(self.me) {
             saver.local.leaving = false;
             outbox.warn("this node is now the last voter, so it no longer tries to leave");
         }

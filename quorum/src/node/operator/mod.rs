@@ -24,7 +24,7 @@ pub fn removal(id: NodeId, rules: &Rules) -> Result<Edit, Refusal> {
 
 /// Waives `wait_for_all` for this run.
 pub fn unblock(rules: &Rules, electorate: &mut Electorate) -> Reply {
-    let waited = !std::mem::replace(&mut electorate.unblocked, true) && rules.roll.waits_for_all();
+    let waited = !std::mem::replace(&mut electorate.unblocked, true) && rules.voter_set.waits_for_all();
     Reply::Done(waited.then(|| "no longer waiting for all".to_owned()).into_iter().collect())
 }
 

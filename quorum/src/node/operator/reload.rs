@@ -8,7 +8,7 @@ use crate::node::outbox::Outbox;
 use crate::node::situation::Situation;
 use crate::node::view::RingView;
 use crate::replica::Replica;
-use crate::roll::Roll;
+use crate::voter_set::VoterSet;
 use crate::{Refusal, Settings, describe};
 
 /// What is left to do once this host has taken the file into use.
@@ -31,14 +31,14 @@ impl Reload<'_> {
     /// A refused file must leave all as it was.
     pub fn plan(self, situation: Situation, view: &RingView, replica: &Replica) -> Result<Plan, Refusal> {
         let (base, file) = (&*self.file.base().settings, self.file.current());
-        let changes_to = |roll: &Roll| describe::changes(&view.rules().roll, roll);
+        let changes_to = |voter_set: &VoterSet| describe::changes(&view.rules().voter_set, voter_set);
         if replica.record().is_none() {
-            return Ok(Plan::Done(changes_to(&Roll::seed(file))));
+            return Ok(Plan::Done(changes_to(&VoterSet::seed(file))));
         }
         let edit_to = |file: &Settings| Edit::Reload { base: Box::new(base.clone()), file: Box::new(file.clone()) };
         let mut edit = edit_to(file);
-        let mut changes = match view.edited_roll(&edit) {
-            Ok(roll) if situation.quorate => changes_to(&roll),
+        let mut changes = match view.edited_voter_set(&edit) {
+            Ok(voter_set) if situation.quorate => changes_to(&voter_set),
             Err(refusal) if situation.quorate || refusal.kind != WouldLoseQuorum => return Err(refusal),
             Ok(_) | Err(_) => {
                 return Ok(Plan::AddressesOnly(NoQuorum.because(
@@ -54,7 +54,7 @@ impl Reload<'_> {
         if let Some(limited) = limited.filter(|limited| limited != file && !changes.is_empty()) {
             edit = edit_to(&limited);
             // The rest of the edit may need the removal, as when a new node takes over an address.
-            changes = view.edited_roll(&edit).map(|roll| changes_to(&roll)).unwrap_or_default();
+            changes = view.edited_voter_set(&edit).map(|voter_set| changes_to(&voter_set)).unwrap_or_default();
             if changes.is_empty() {
                 return Ok(Plan::Done(vec![
                     "a signal removes a node, or brings a removed one back, once every member's file has that edit; \
@@ -87,14 +87,17 @@ pub struct EditNotice {
 }
 
 impl EditNotice {
-    pub fn tell(&mut self, file: &HostFile, roll: &Roll, outbox: &mut Outbox) {
+    pub fn tell(&mut self, file: &HostFile, voter_set: &VoterSet, outbox: &mut Outbox) {
         let is_loaded = |support| matches!(support, Support::Running | Support::Signalled);
         let edits: Vec<EditId> = file.edits().iter().filter(|(_, how)| is_loaded(*how)).map(|(id, _)| *id).collect();
         if edits.iter().any(|edit| !self.told.contains(edit)) {
             outbox.warn(format!(
                 "this host's file has an edit that is not in force ({}): it applies when every member has been \
                  restarted with it, or at once by `quorumctl reload`",
-                describe::list(describe::edit(roll, &file.applied(&roll.settings(), |_, how| is_loaded(how))))
+                describe::list(describe::edit(
+                    voter_set,
+                    &file.applied(&voter_set.settings(), |_, how| is_loaded(how))
+                ))
             ));
         }
         self.told = edits;

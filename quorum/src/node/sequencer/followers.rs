@@ -10,16 +10,16 @@ use crate::message::{Progress, RingMessage};
 use crate::node::outbox::Outbox;
 use crate::replica::CatchUp;
 use crate::rules::Rules;
-use crate::stamp::Stamp;
 use crate::timing;
+use crate::version::RecordVersion;
 
 /// An update that its member has yet to apply. It is repeated as it is, so that a long one can be pulled to its end
 /// while the record moves on.
 #[derive(Clone)]
 struct PendingUpdate {
     message: Arc<RingMessage>,
-    from: Stamp,
-    to: Stamp,
+    from: RecordVersion,
+    to: RecordVersion,
     /// The member has made no progress since then.
     since: BootTime,
     resend_at: BootTime,
@@ -77,24 +77,24 @@ impl Followers {
     /// Sends each member what it lacks, and returns when to do so again. Those that lack the same share one sealing.
     pub fn send_updates(&mut self, inputs: &Inputs<'_>, outbox: &mut Outbox) -> BootTime {
         let Inputs { situation, view, replica, totem, .. } = *inputs;
-        let (now, timeout, ring, stamp) = (situation.now, situation.timeout, view.ring(), replica.stamp());
+        let (now, timeout, ring, version) = (situation.now, situation.timeout, view.ring(), replica.version());
         let mut groups: Vec<(PendingUpdate, Route, Vec<NodeId>)> = Vec::new();
         let (mut stuck, mut next_at) = (Vec::new(), BootTime::NEVER);
         for (id, follower) in ring.ids().zip(&mut self.all).filter(|(id, _)| *id != view.me()) {
-            let stated = || totem.card_of(id).map(|card| card.stamp).unwrap_or_default();
+            let stated = || totem.voter_state_of(id).map(|voter_state| voter_state.version).unwrap_or_default();
             let has = follower.reported.as_ref().map_or_else(stated, |progress| progress.applied);
-            if has == stamp && follower.reported.is_some() {
+            if has == version && follower.reported.is_some() {
                 continue;
             }
             let route = if follower.pending.is_some() { Route::AllLinks } else { Route::Working };
             let update = follower.pending.get_or_insert_with(|| {
-                let same = groups.iter().find(|(it, ..)| (it.from, it.to) == (has, stamp));
+                let same = groups.iter().find(|(it, ..)| (it.from, it.to) == (has, version));
                 let message = same.map(|(it, ..)| it.message.clone()).unwrap_or_else(|| {
                     let held = (!has.is_of(ring.id)).then_some(&self.judged_by);
-                    let catch_up = replica.catch_up(has, held).unwrap_or(CatchUp::Steps(Vec::new()));
+                    let catch_up = replica.catch_up(has, held).unwrap_or(CatchUp::Entries(Vec::new()));
                     Arc::new(RingMessage::Update { catch_up, committed: replica.committed() })
                 });
-                PendingUpdate { message, from: has, to: stamp, since: now, resend_at: now }
+                PendingUpdate { message, from: has, to: version, since: now, resend_at: now }
             });
             // A member that is pulling a long update is neither stuck nor in need of a resend.
             let pulled_at = if now >= update.resend_at { totem.pulled_at(id) } else { BootTime(0) };

@@ -1,4 +1,4 @@
-//! The representative's part in keeping the record: making steps, one at a time, and seeing each committed.
+//! The representative's part in keeping the record: making entries, one at a time, and seeing each committed.
 
 mod checkpoints;
 mod followers;
@@ -21,12 +21,12 @@ use super::view::RingView;
 use crate::electorate::Electorate;
 use crate::host_file::{self, HostFile};
 use crate::message::{Batch, Edit, Progress, RingMessage};
-use crate::record::{Record, Step};
+use crate::record::{LogEntry, Record};
 use crate::replica::Replica;
-use crate::roll::Roll;
 use crate::rules::Rules;
-use crate::stamp::Stamp;
 use crate::tally::Tally;
+use crate::version::RecordVersion;
+use crate::voter_set::VoterSet;
 use crate::{Refusal, timing, upkeep};
 
 /// What the sequencer reads.
@@ -44,24 +44,24 @@ pub struct Inputs<'a> {
 pub enum Decision {
     /// Take this as the first record of a new cluster.
     Found(Box<Record>),
-    Apply(Arc<Step>),
-    Commit(Stamp),
+    Apply(Arc<LogEntry>),
+    Commit(RecordVersion),
     /// Nothing, but the sequencer has more to do.
     Continue,
 }
 
 enum State {
-    /// Free to make the next step.
+    /// Free to make the next entry.
     Idle,
     /// A change of voters waits for every member to confirm that it would keep its lease.
     Checking(Box<LeaseCheck>),
-    /// A step is applied here, and not yet committed.
+    /// A log entry is applied here, and not yet committed.
     Replicating { tally: Tally, scope: Scope },
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Scope {
-    /// The step need not wait for witnesses.
+    /// The entry need not wait for witnesses.
     Attributes,
     Cluster,
 }
@@ -116,7 +116,7 @@ impl Sequencer {
         outbox: &mut Outbox,
     ) {
         if progress.wants_answer {
-            let answer = RingMessage::Committed { stamp: replica.committed(), acknowledges: Some(progress.serial) };
+            let answer = RingMessage::Committed { version: replica.committed(), acknowledges: Some(progress.serial) };
             outbox.send_in_ring(self.ring.id, vec![self.ring.members[position].id], Route::AllLinks, answer);
         }
         self.note_progress(situation, position, progress, replica);
@@ -142,18 +142,18 @@ impl Sequencer {
             self.note_progress(inputs.situation, position, own, inputs.replica);
         }
         if !inputs.situation.adopted {
-            return self.first_step(inputs, outbox);
+            return self.first_entry(inputs, outbox);
         }
         if !std::mem::take(&mut self.has_news) && now < self.deadline() {
             return None;
         }
         let decision = match &mut self.state {
-            State::Idle => self.next_step(inputs, outbox),
+            State::Idle => self.next_entry(inputs, outbox),
             State::Checking(check) => {
                 let result = check.tend(inputs, &self.followers, outbox);
                 self.conclude_check(inputs, result)
             }
-            State::Replicating { .. } => self.try_commit(inputs.replica.stamp()),
+            State::Replicating { .. } => self.try_commit(inputs.replica.version()),
         };
         match decision {
             Some(_) => self.has_news = true,
@@ -162,16 +162,16 @@ impl Sequencer {
         decision
     }
 
-    /// The first step of a ring puts its own sequence on the newest record, so that no other can come back to life.
-    fn first_step(&mut self, inputs: &Inputs<'_>, outbox: &mut Outbox) -> Option<Decision> {
+    /// The first entry of a ring puts its own sequence on the newest record, so that no other can come back to life.
+    fn first_entry(&mut self, inputs: &Inputs<'_>, outbox: &mut Outbox) -> Option<Decision> {
         let Inputs { situation, view, replica, .. } = *inputs;
-        let (ring, rules, have) = (view.ring(), view.rules(), replica.stamp());
+        let (ring, rules, have) = (view.ring(), view.rules(), replica.version());
         // A force may have founded the record since the ring was judged.
         if !rules.founded && have.epoch == 0 {
-            self.state = State::Replicating { tally: view.tally_of(rules.rolls()), scope: Scope::Cluster };
-            return Some(Decision::Found(Box::new(Record::new(Stamp::default().next_in(ring), rules.clone()))));
+            self.state = State::Replicating { tally: view.tally_of(rules.voter_sets()), scope: Scope::Cluster };
+            return Some(Decision::Found(Box::new(Record::new(RecordVersion::default().next_in(ring), rules.clone()))));
         }
-        if have != view.verdict().stamp {
+        if have != view.verdict().version {
             if situation.now >= self.resend_at {
                 self.resend_at = situation.now + timing::refetch_record(situation.timeout);
                 self.upkeep_at = BootTime::NEVER;
@@ -182,11 +182,11 @@ impl Sequencer {
         // This ring passed without them, so they hold no lease.
         let gone = rules.departing.iter().any(|id| !ring.contains(*id));
         let rules = gone.then(|| rules.edited(|rules| rules.departing.retain(|id| ring.contains(*id))));
-        Some(self.begin_step(inputs, Step { rules, ..Step::default() }, Scope::Cluster))
+        Some(self.begin_entry(inputs, LogEntry { rules, ..LogEntry::default() }, Scope::Cluster))
     }
 
     /// Finishes a founding or a change that is half made; then does the ring's own upkeep; then serves clients.
-    fn next_step(&mut self, inputs: &Inputs<'_>, outbox: &mut Outbox) -> Option<Decision> {
+    fn next_entry(&mut self, inputs: &Inputs<'_>, outbox: &mut Outbox) -> Option<Decision> {
         let rules = inputs.view.rules();
         if !rules.founded {
             return Some(self.change_rules(inputs, rules.edited(|it| it.founded = true)));
@@ -198,68 +198,68 @@ impl Sequencer {
             return Some(self.do_upkeep(inputs, inputs.replica.record()?, outbox));
         }
         if let Some(checkpoint) = self.checkpoints.poll(inputs, &self.followers, inputs.replica.record()?) {
-            let step = Step { checkpoint: Some(checkpoint), ..Step::default() };
-            return Some(self.begin_step(inputs, step, Scope::Attributes));
+            let entry = LogEntry { checkpoint: Some(checkpoint), ..LogEntry::default() };
+            return Some(self.begin_entry(inputs, entry, Scope::Attributes));
         }
         Some(match self.queue.propose(inputs, &self.followers)? {
-            Proposal::Attributes(step) => self.begin_step(inputs, step, Scope::Attributes),
-            Proposal::Keys(step) => self.begin_step(inputs, step, Scope::Cluster),
-            Proposal::Roll(roll, batch) => self.begin_check(inputs, roll, Some(batch)),
+            Proposal::Attributes(entry) => self.begin_entry(inputs, entry, Scope::Attributes),
+            Proposal::Keys(entry) => self.begin_entry(inputs, entry, Scope::Cluster),
+            Proposal::VoterSet(voter_set, batch) => self.begin_check(inputs, voter_set, Some(batch)),
         })
     }
 
     fn change_rules(&mut self, inputs: &Inputs<'_>, rules: Rules) -> Decision {
-        self.begin_step(inputs, Step { rules: Some(rules), ..Step::default() }, Scope::Cluster)
+        self.begin_entry(inputs, LogEntry { rules: Some(rules), ..LogEntry::default() }, Scope::Cluster)
     }
 
-    fn begin_step(&mut self, inputs: &Inputs<'_>, step: Step, scope: Scope) -> Decision {
-        let base = inputs.replica.stamp();
-        let (stamp, rules) = (base.next_in(&self.ring), step.rules.as_ref().unwrap_or(inputs.view.rules()));
-        let tally = inputs.view.tally_of(rules.rolls());
-        if step.checkpoint.is_none() {
-            self.checkpoints.note_change(stamp);
+    fn begin_entry(&mut self, inputs: &Inputs<'_>, entry: LogEntry, scope: Scope) -> Decision {
+        let base = inputs.replica.version();
+        let (version, rules) = (base.next_in(&self.ring), entry.rules.as_ref().unwrap_or(inputs.view.rules()));
+        let tally = inputs.view.tally_of(rules.voter_sets());
+        if entry.checkpoint.is_none() {
+            self.checkpoints.note_change(version);
         }
         self.state = State::Replicating { tally, scope };
         (self.commit_unannounced, self.has_news) = (false, true);
         if scope == Scope::Cluster {
             self.upkeep_at = inputs.situation.now;
         }
-        Decision::Apply(Arc::new(Step { base, stamp, ..step }))
+        Decision::Apply(Arc::new(LogEntry { base, version, ..entry }))
     }
 
     fn update_followers(&mut self, inputs: &Inputs<'_>, outbox: &mut Outbox) {
         if std::mem::take(&mut self.commit_unannounced) {
             let others = self.ring.ids().filter(|id| *id != inputs.view.me()).collect();
-            let message = RingMessage::Committed { stamp: inputs.replica.committed(), acknowledges: None };
+            let message = RingMessage::Committed { version: inputs.replica.committed(), acknowledges: None };
             outbox.send_in_ring(self.ring.id, others, Route::Working, message);
         }
         self.resend_at = self.followers.send_updates(inputs, outbox);
     }
 
-    /// A step commits when every member has applied it, and members that pass the tally have it on disk.
-    fn try_commit(&mut self, stamp: Stamp) -> Option<Decision> {
+    /// A log entry commits when every member has applied it, and members that pass the tally have it on disk.
+    fn try_commit(&mut self, version: RecordVersion) -> Option<Decision> {
         let State::Replicating { tally, scope } = &self.state else { return None };
         let excused = |at: usize| *scope == Scope::Attributes && self.ring.members[at].witness;
-        let applied = self.followers.all(|at, it| it.applied == stamp || excused(at));
-        let on_disk = |at: usize| self.followers.progress(at).is_some_and(|it| it.on_disk == stamp);
+        let applied = self.followers.all(|at, it| it.applied == version || excused(at));
+        let on_disk = |at: usize| self.followers.progress(at).is_some_and(|it| it.on_disk == version);
         if !applied || !tally.commits(on_disk) {
             return None;
         }
         (self.state, self.commit_unannounced) = (State::Idle, true);
-        Some(Decision::Commit(stamp))
+        Some(Decision::Commit(version))
     }
 
     /// The changes that nobody asks for, the stages of a key rotation, and letting stopping members go.
     fn do_upkeep(&mut self, inputs: &Inputs<'_>, record: &Record, outbox: &mut Outbox) -> Decision {
-        let (now, window) = (inputs.situation.now, record.rules.roll.options.last_man_standing);
+        let (now, window) = (inputs.situation.now, record.rules.voter_set.options.last_man_standing);
         let window_ends_at = window.map_or(BootTime::NEVER, |window| inputs.view.entered_at() + window);
         self.upkeep_at = if now < window_ends_at { window_ends_at } else { BootTime::NEVER };
         let Some(members) = self.followers.progress_of_all() else { return Decision::Continue };
-        if let Some(roll) = upkeep::due(&record.rules, &self.ring, &members, now >= window_ends_at) {
-            return self.begin_check(inputs, roll, None);
+        if let Some(voter_set) = upkeep::due(&record.rules, &self.ring, &members, now >= window_ends_at) {
+            return self.begin_check(inputs, voter_set, None);
         }
-        match agreed_roll(inputs, &members) {
-            Ok(Some(roll)) => return self.begin_check(inputs, roll, None),
+        match agreed_voter_set(inputs, &members) {
+            Ok(Some(voter_set)) => return self.begin_check(inputs, voter_set, None),
             Err(refusal) if self.edit_refused.as_ref() != Some(&refusal) => {
                 outbox.warn(format!("every member's file has an edit, but it cannot apply: {refusal}"));
                 self.edit_refused = Some(refusal);
@@ -269,8 +269,8 @@ impl Sequencer {
         if let Some(level) = upkeep::higher_feature_level(&record.rules, &self.ring, &members) {
             return self.change_rules(inputs, record.rules.edited(|rules| rules.feature_level = level));
         }
-        if let Some(keys) = record.keys.next_stage().filter(|_| members.iter().all(|it| it.on_disk == record.stamp)) {
-            return self.begin_step(inputs, Step { keys: Some(keys), ..Step::default() }, Scope::Cluster);
+        if let Some(keys) = record.keys.next_stage().filter(|_| members.iter().all(|it| it.on_disk == record.version)) {
+            return self.begin_entry(inputs, LogEntry { keys: Some(keys), ..LogEntry::default() }, Scope::Cluster);
         }
         let stopping = self.ring.ids().zip(members).filter(|(_, it)| it.wishes.stopping);
         let stopping: Vec<NodeId> = stopping.map(|(id, _)| id).collect();
@@ -281,20 +281,20 @@ impl Sequencer {
         Decision::Continue
     }
 
-    fn begin_check(&mut self, inputs: &Inputs<'_>, roll: Roll, asked_by: Option<BatchId>) -> Decision {
+    fn begin_check(&mut self, inputs: &Inputs<'_>, voter_set: VoterSet, asked_by: Option<BatchId>) -> Decision {
         self.last_check += 1;
-        self.state = State::Checking(Box::new(LeaseCheck::new(inputs.situation, self.last_check, roll, asked_by)));
+        self.state = State::Checking(Box::new(LeaseCheck::new(inputs.situation, self.last_check, voter_set, asked_by)));
         Decision::Continue
     }
 
     fn conclude_check(&mut self, inputs: &Inputs<'_>, result: CheckResult) -> Option<Decision> {
         match result {
             CheckResult::Pending => None,
-            CheckResult::Passed(step) => Some(self.begin_step(inputs, step, Scope::Cluster)),
+            CheckResult::Passed(entry) => Some(self.begin_entry(inputs, entry, Scope::Cluster)),
             CheckResult::Failed(refusal) => {
                 self.state = State::Idle;
                 self.upkeep_at = inputs.situation.now + timing::upkeep_retry(inputs.situation.timeout);
-                Some(refusal.map_or(Decision::Continue, |step| self.begin_step(inputs, step, Scope::Attributes)))
+                Some(refusal.map_or(Decision::Continue, |entry| self.begin_entry(inputs, entry, Scope::Attributes)))
             }
         }
     }
@@ -313,13 +313,14 @@ impl Sequencer {
     }
 }
 
-/// The roll with the edits that every member has, if there are any.
-fn agreed_roll(inputs: &Inputs<'_>, members: &[&Progress]) -> Result<Option<Roll>, Refusal> {
-    let (agreed, roll) = (host_file::agreed(members.iter().map(|it| &it.edits[..])), &inputs.view.rules().roll);
+/// The voter set with the edits that every member has, if there are any.
+fn agreed_voter_set(inputs: &Inputs<'_>, members: &[&Progress]) -> Result<Option<VoterSet>, Refusal> {
+    let (agreed, voter_set) =
+        (host_file::agreed(members.iter().map(|it| &it.edits[..])), &inputs.view.rules().voter_set);
     if agreed.is_empty() {
         return Ok(None);
     }
-    let base = Box::new(roll.settings());
+    let base = Box::new(voter_set.settings());
     let file = Box::new(inputs.file.applied(&base, |edit, _| agreed.contains(&edit)));
-    inputs.view.edited_roll(&Edit::Reload { base, file }).map(|edited| (edited != *roll).then_some(edited))
+    inputs.view.edited_voter_set(&Edit::Reload { base, file }).map(|edited| (edited != *voter_set).then_some(edited))
 }

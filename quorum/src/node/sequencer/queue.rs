@@ -10,12 +10,12 @@ use crate::Refusal;
 use crate::RefusalKind::{InProgress, Invalid};
 use crate::message::{Batch, Edit, Work};
 use crate::node::operator::rotation;
-use crate::record::{Outcome, Receipt, Record, Step};
-use crate::roll::Roll;
+use crate::record::{LogEntry, Outcome, Receipt, Record};
+use crate::voter_set::VoterSet;
 use crate::writes::{self, Draft};
 
-/// A step stops taking in batches at this size.
-const STEP_BYTES: usize = 1 << 20;
+/// A log entry stops taking in batches at this size.
+const ENTRY_BYTES: usize = 1 << 20;
 
 /// Names one batch of one run of a node.
 #[derive(Clone, Copy)]
@@ -29,9 +29,9 @@ impl BatchId {
         (self.member.id, Receipt { incarnation: self.member.incarnation, batch: self.number, outcomes })
     }
 
-    /// A step that only gives this batch its outcome.
-    pub fn closing_step(self, outcome: Outcome) -> Step {
-        Step { receipts: vec![self.receipt(vec![outcome])], ..Step::default() }
+    /// A log entry that only gives this batch its outcome.
+    pub fn closing_entry(self, outcome: Outcome) -> LogEntry {
+        LogEntry { receipts: vec![self.receipt(vec![outcome])], ..LogEntry::default() }
     }
 
     fn is_done_in(self, record: &Record) -> bool {
@@ -43,10 +43,10 @@ impl BatchId {
 /// What the batches at the head of the queue come to.
 pub enum Proposal {
     /// It changes attributes and receipts only.
-    Attributes(Step),
-    Keys(Step),
+    Attributes(LogEntry),
+    Keys(LogEntry),
     /// New voters or options, which need a lease check first.
-    Roll(Roll, BatchId),
+    VoterSet(VoterSet, BatchId),
 }
 
 pub struct BatchQueue {
@@ -72,16 +72,16 @@ impl BatchQueue {
         true
     }
 
-    /// Takes one edit or rotation, or else as many batches of writes as fit in a step.
+    /// Takes one edit or rotation, or else as many batches of writes as fit in a log entry.
     pub fn propose(&mut self, inputs: &Inputs<'_>, followers: &Followers) -> Option<Proposal> {
         let record = inputs.replica.record()?;
         // An earlier ring may have done it already.
         self.waiting.retain(|(id, _)| !id.is_done_in(record));
         Some(match self.waiting.pop_front()? {
-            (id, Work::Edit(edit)) => match edited_roll(&edit, inputs, followers) {
-                Ok(roll) if roll != inputs.view.rules().roll => Proposal::Roll(roll, id),
-                Ok(_) => Proposal::Attributes(id.closing_step(Outcome::Done(Vec::new()))),
-                Err(refusal) => Proposal::Attributes(id.closing_step(Outcome::Refused(refusal))),
+            (id, Work::Edit(edit)) => match edited_voter_set(&edit, inputs, followers) {
+                Ok(voter_set) if voter_set != inputs.view.rules().voter_set => Proposal::VoterSet(voter_set, id),
+                Ok(_) => Proposal::Attributes(id.closing_entry(Outcome::Done(Vec::new()))),
+                Err(refusal) => Proposal::Attributes(id.closing_entry(Outcome::Refused(refusal))),
             },
             (id, Work::RotateKey(new)) => rotation(id, inputs.keyring.sealing(inputs.replica), new, record),
             first @ (_, Work::Writes(_)) => {
@@ -91,30 +91,30 @@ impl BatchQueue {
         })
     }
 
-    fn decide_writes(&mut self, record: &Record) -> Step {
+    fn decide_writes(&mut self, record: &Record) -> LogEntry {
         let (mut draft, mut receipts, mut bytes) = (Draft::new(record), Vec::new(), 0);
-        while bytes < STEP_BYTES
+        while bytes < ENTRY_BYTES
             && let Some((id, Work::Writes(writes))) =
                 self.waiting.pop_front_if(|(_, work)| matches!(work, Work::Writes(_)))
         {
             bytes += writes.iter().map(writes::weight).sum::<usize>();
             receipts.push(id.receipt(writes.into_iter().map(|write| draft.decide(write)).collect()));
         }
-        Step { writes: draft.writes, receipts, ..Step::default() }
+        LogEntry { writes: draft.writes, receipts, ..LogEntry::default() }
     }
 }
 
-fn edited_roll(edit: &Edit, inputs: &Inputs<'_>, followers: &Followers) -> Result<Roll, Refusal> {
+fn edited_voter_set(edit: &Edit, inputs: &Inputs<'_>, followers: &Followers) -> Result<VoterSet, Refusal> {
     let view = inputs.view;
     if let Edit::Remove { id } = edit {
         if view.rules().removed.contains(id) {
-            return Ok(view.rules().roll.clone());
+            return Ok(view.rules().voter_set.clone());
         }
         if view.ring().position(*id).and_then(|at| followers.progress(at)).is_some_and(|it| it.wishes.leaving) {
             return Err(InProgress.because(format!("in progress: node {id} is leaving already")));
         }
     }
-    view.edited_roll(edit)
+    view.edited_voter_set(edit)
 }
 
 fn rotation(id: BatchId, old: &Key, new: Key, record: &Record) -> Proposal {
@@ -127,8 +127,8 @@ fn rotation(id: BatchId, old: &Key, new: Key, record: &Record) -> Proposal {
     } else if record.keys.was_used(&new) {
         Outcome::Refused(Invalid.because("the cluster has used that key before; make a new one"))
     } else {
-        let step = id.closing_step(Outcome::Done(vec![format!("key: {} -> {}", old.id(), new.id())]));
-        return Proposal::Keys(Step { keys: Some(record.keys.offering(old.clone(), new)), ..step });
+        let entry = id.closing_entry(Outcome::Done(vec![format!("key: {} -> {}", old.id(), new.id())]));
+        return Proposal::Keys(LogEntry { keys: Some(record.keys.offering(old.clone(), new)), ..entry });
     };
-    Proposal::Attributes(id.closing_step(outcome))
+    Proposal::Attributes(id.closing_entry(outcome))
 }

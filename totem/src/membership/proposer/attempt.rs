@@ -187,7 +187,7 @@ impl<C: Clone> Attempt<C> {
         }
         peers.update(from, |peer| peer.health.answered(now, Duration::ZERO, t));
         let before = self.invitees[place].stance();
-        // The card in a commitment is final; a reply that it overtook must not replace it.
+        // The voter state in a commitment is final; a reply that it overtook must not replace it.
         if before == Some(Stance::Committed) || (stance == Stance::Committed && status.committed != self.seq) {
             return false;
         }
@@ -212,7 +212,7 @@ impl<C: Clone> Attempt<C> {
     }
 
     /// Moves on if every member has finished this phase.
-    pub fn advance<P: Policy<Card = C>>(
+    pub fn advance<P: Policy<VoterState = C>>(
         &mut self,
         now: BootTime,
         committed: RingSeq,
@@ -225,14 +225,14 @@ impl<C: Clone> Attempt<C> {
             return self.begin_commit(now, committed, policy);
         }
         let Some(verdict) = policy.judge(now, &self.ballots()) else { return Step::Wait };
-        // Whatever else a member has said since, the install must fit the card that it committed with.
+        // Whatever else a member has said since, the install must fit the voter state that it committed with.
         for (member, status) in self.replies() {
             peers.update(member.id, |peer| peer.status = Some(status.clone()));
         }
         Step::Install(self.seq, verdict)
     }
 
-    fn begin_commit<P: Policy<Card = C>>(
+    fn begin_commit<P: Policy<VoterState = C>>(
         &mut self,
         now: BootTime,
         committed: RingSeq,
@@ -269,7 +269,7 @@ impl<C: Clone> Attempt<C> {
             incarnation,
             witness,
             durable: status.reserved >= self.seq,
-            card: &status.card,
+            voter_state: &status.voter_state,
         });
         ballots.collect()
     }

@@ -20,7 +20,7 @@ pub struct Proposer<P: Policy> {
     joiners: Option<(BootTime, BootTime)>,
     /// Since when this node would make a better representative than the one that it has.
     better_since: Option<BootTime>,
-    attempt: Option<Attempt<P::Card>>,
+    attempt: Option<Attempt<P::VoterState>>,
     next_attempt: u64,
     outbox: Vec<(Vec<NodeId>, Message<P>)>,
 }
@@ -92,13 +92,18 @@ impl<P: Policy> Proposer<P> {
         self.choose_by(now + t.retry());
     }
 
-    pub fn snapshot<'a>(&self, own: &'a Own<P::Card>, view: &'a View, peers: &'a Peers<P::Card>) -> Snapshot<'a, P> {
+    pub fn snapshot<'a>(
+        &self,
+        own: &'a Own<P::VoterState>,
+        view: &'a View,
+        peers: &'a Peers<P::VoterState>,
+    ) -> Snapshot<'a, P> {
         let (better_since, is_proposing) = (self.better_since, self.is_proposing());
         Snapshot { now: own.now, own, view, peers, better_since, is_proposing, awaits_joiners: self.joiners.is_some() }
     }
 
     /// Scores this node's reach, and starts, changes or drops its attempt to match.
-    pub fn choose(&mut self, own: &Own<P::Card>, view: &View, peers: &mut Peers<P::Card>, policy: &mut P) {
+    pub fn choose(&mut self, own: &Own<P::VoterState>, view: &View, peers: &mut Peers<P::VoterState>, policy: &mut P) {
         self.choose_at = BootTime::NEVER;
         self.joiners.take_if(|(_, until)| own.now >= *until);
         match &self.attempt {
@@ -121,7 +126,7 @@ impl<P: Policy> Proposer<P> {
         }
     }
 
-    fn propose(&mut self, own: &Own<P::Card>, view: &View, peers: &Peers<P::Card>, proposal: Proposal) {
+    fn propose(&mut self, own: &Own<P::VoterState>, view: &View, peers: &Peers<P::VoterState>, proposal: Proposal) {
         self.abandon(&proposal.members);
         let seq = peers.next_seq(own.status.committed, proposal.members.iter().map(|member| member.id));
         self.attempt = Some(Attempt::new(own.now, self.next_attempt, proposal, seq));
@@ -129,7 +134,7 @@ impl<P: Policy> Proposer<P> {
         self.send(own, view, peers);
     }
 
-    fn send(&mut self, own: &Own<P::Card>, view: &View, peers: &Peers<P::Card>) {
+    fn send(&mut self, own: &Own<P::VoterState>, view: &View, peers: &Peers<P::VoterState>) {
         if let Some(attempt) = &mut self.attempt {
             self.outbox.extend(attempt.messages(own, view, peers, self.score));
         }
@@ -138,9 +143,9 @@ impl<P: Policy> Proposer<P> {
     /// Proposes a ring at once if this node has a better score than that. True if it now has an attempt.
     pub fn outbid(
         &mut self,
-        own: &Own<P::Card>,
+        own: &Own<P::VoterState>,
         view: &View,
-        peers: &mut Peers<P::Card>,
+        peers: &mut Peers<P::VoterState>,
         score: Score,
         policy: &mut P,
     ) -> bool {
@@ -157,9 +162,9 @@ impl<P: Policy> Proposer<P> {
         &mut self,
         now: BootTime,
         t: Timing,
-        peers: &mut Peers<P::Card>,
+        peers: &mut Peers<P::VoterState>,
         from: NodeId,
-        reply: &Reply<P::Card>,
+        reply: &Reply<P::VoterState>,
     ) -> bool {
         let Some(attempt) = &mut self.attempt else { return false };
         let counts = attempt.handle_reply(now, t, peers, from, reply);
@@ -172,9 +177,9 @@ impl<P: Policy> Proposer<P> {
     /// Does what is due. Returns a ring that every member has committed to.
     pub fn advance(
         &mut self,
-        own: &Own<P::Card>,
+        own: &Own<P::VoterState>,
         view: &View,
-        peers: &mut Peers<P::Card>,
+        peers: &mut Peers<P::VoterState>,
         policy: &mut P,
     ) -> Option<(RingId, P::Verdict)> {
         let now = own.now;

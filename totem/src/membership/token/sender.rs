@@ -146,15 +146,15 @@ impl Sender {
     }
 
     /// Sends the token on every link, to each member that has not returned it. One that has yet to install the ring
-    /// gets it with the install, by `verdict_for` its card.
+    /// gets it with the install, by `verdict_for` its voter state.
     pub fn send<P: Policy>(
         &mut self,
         now: BootTime,
         view: &View,
-        peers: &mut Peers<P::Card>,
+        peers: &mut Peers<P::VoterState>,
         promises: &Promises,
         network: &mut Network<P>,
-        verdict_for: impl Fn(&P::Card) -> Option<P::Verdict>,
+        verdict_for: impl Fn(&P::VoterState) -> Option<P::Verdict>,
     ) {
         let Some(round) = &mut self.round else { return };
         round.sends += 1;
@@ -169,7 +169,8 @@ impl Sender {
             if again {
                 peers.update(id, |peer| peer.health.owes_token(now, round.sent_at, t));
             }
-            let Some(verdict) = peers.awaiting_install(view, id).and_then(|status| verdict_for(&status.card)) else {
+            let Some(verdict) = peers.awaiting_install(view, id).and_then(|status| verdict_for(&status.voter_state))
+            else {
                 return !(to_group && peers.is(id, |peer| peer.hears_multicast));
             };
             let install = Message::Install { ring: view.ring.id, verdict, token: Some(token.clone()) };

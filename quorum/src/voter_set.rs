@@ -6,7 +6,7 @@ use minicbor::{Decode, Encode};
 use totem::{NodeId, Terms, codec};
 
 use crate::disk::DiskId;
-use crate::threshold::Bar;
+use crate::threshold::Threshold;
 use crate::{NodeSpec, Options, Settings, TieBreaker};
 
 #[derive(Clone, Debug, PartialEq, Eq, Encode, Decode)]
@@ -25,7 +25,7 @@ impl Voter {
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Encode, Decode)]
-pub struct Roll {
+pub struct VoterSet {
     #[n(0)]
     pub options: Options,
     /// Without a node list, any node that has the key may join and vote.
@@ -43,11 +43,11 @@ pub struct Roll {
     pub disks: BTreeMap<NodeId, DiskId>,
 }
 
-impl Roll {
+impl VoterSet {
     /// What a file would found.
     pub fn seed(settings: &Settings) -> Self {
         let voters = settings.nodes.iter().map(|(id, spec)| (*id, Voter { spec: spec.clone(), suspended: false }));
-        let mut roll = Self {
+        let mut voter_set = Self {
             options: settings.options.clone(),
             listed: settings.listed,
             voters: voters.collect(),
@@ -55,12 +55,12 @@ impl Roll {
             tie_breaker: None,
             disks: BTreeMap::new(),
         };
-        roll.fit_seats_to_options();
+        voter_set.fit_seats_to_options();
         // Without a list, each half of a tie would take its own lowest node for the tie-breaker.
-        if roll.listed {
-            roll.place_tie_breaker(|_| true);
+        if voter_set.listed {
+            voter_set.place_tie_breaker(|_| true);
         }
-        roll
+        voter_set
     }
 
     pub fn settings(&self) -> Settings {
@@ -98,8 +98,8 @@ impl Roll {
         self.options.wait_for_all.unwrap_or(self.options.two_node && self.options.tie_breaker.is_none() && pair)
     }
 
-    pub fn bar(&self) -> Bar {
-        Bar { expected: self.expected_votes(), two_node: self.is_two_node(), tie_breaker: self.tie_breaker }
+    pub fn threshold(&self) -> Threshold {
+        Threshold { expected: self.expected_votes(), two_node: self.is_two_node(), tie_breaker: self.tie_breaker }
     }
 
     /// Gives a node its votes, from the empty seats as far as they go.

@@ -6,16 +6,16 @@ use totem::{NodeId, codec};
 use crate::Obstacle;
 use crate::amendment::Amendment;
 use crate::disk::DiskId;
-use crate::stamp::Stamp;
-use crate::threshold::Bar;
+use crate::threshold::Threshold;
+use crate::version::RecordVersion;
 
 /// A file with more gaps among its ids is told by its first ids, and by the sum of its votes.
 const MAX_RUNS: usize = 16;
 
-pub type Ballot<'a> = totem::Ballot<'a, Card>;
+pub type Ballot<'a> = totem::Ballot<'a, VoterState>;
 
 pub fn claimed_votes(ballots: &[&Ballot<'_>]) -> u32 {
-    ballots.iter().fold(0, |sum, ballot| sum.saturating_add(ballot.card.votes))
+    ballots.iter().fold(0, |sum, ballot| sum.saturating_add(ballot.voter_state.votes))
 }
 
 pub fn is_present(ballots: &[&Ballot<'_>], id: NodeId) -> bool {
@@ -23,14 +23,14 @@ pub fn is_present(ballots: &[&Ballot<'_>], id: NodeId) -> bool {
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Encode, Decode)]
-pub struct Card {
+pub struct VoterState {
     /// 0 without a record.
     #[n(0)]
     pub cluster: u64,
     #[n(1)]
     pub founded: bool,
     #[n(2)]
-    pub stamp: Stamp,
+    pub version: RecordVersion,
     /// The fingerprint of its record's rules, or else of its file's.
     #[n(3)]
     pub rules: u64,
@@ -44,7 +44,7 @@ pub struct Card {
     pub file: Option<FileTerms>,
     /// It has just started, and may have forgotten promises.
     #[n(7)]
-    pub forgetful: bool,
+    pub in_restart_wait: bool,
     /// It has been quorate since it started, or was told not to wait for all.
     #[n(8)]
     pub unblocked: bool,
@@ -60,13 +60,13 @@ pub struct Card {
     pub disk: DiskId,
     /// The highest of its record's high-water marks.
     #[n(13)]
-    pub high_water: Stamp,
+    pub high_water: RecordVersion,
     /// It has not yet listened for long enough to know that no cluster calls it.
     #[n(14)]
     pub listening: bool,
     /// The newest founded record that it has heard of from a node that its own record does not name, and from whom.
     #[n(15)]
-    pub hears: Option<(Stamp, NodeId)>,
+    pub hears: Option<(RecordVersion, NodeId)>,
     /// The nodes in its file that no founded record of its own knows.
     #[n(16)]
     pub unrecorded: Vec<IdRun>,
@@ -110,7 +110,7 @@ pub struct FileTerms {
     #[n(0)]
     pub join_only: bool,
     #[n(1)]
-    pub bar: Bar,
+    pub threshold: Threshold,
     /// The votes of all the nodes that it lists; without a list, the expected votes.
     #[n(2)]
     pub all: u32,
@@ -133,8 +133,8 @@ pub struct Verdict {
     #[n(1)]
     pub source: NodeId,
     #[n(2)]
-    pub stamp: Stamp,
-    /// Members whose cards changed after they were ready, so that they do not belong. The next ring drops them.
+    pub version: RecordVersion,
+    /// Members whose voter states changed after they were ready, so that they do not belong. The next ring drops them.
     #[n(3)]
     pub refused: Vec<NodeId>,
     /// The rules of a ring that passes. They are whole except in a packet.

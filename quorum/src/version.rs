@@ -5,14 +5,14 @@ use totem::{NodeId, Ring, RingId, RingSeq, codec};
 
 /// Orders records: the fields compare in this order.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Encode, Decode)]
-pub struct Stamp {
+pub struct RecordVersion {
     /// How often force was used.
     #[n(0)]
     pub epoch: u32,
     #[n(1)]
     pub ring: RingSeq,
     #[n(2)]
-    pub version: u64,
+    pub index: u64,
     /// Tells apart the two sides of a `two_node` split, whose rings may share a sequence.
     #[n(3)]
     pub by: Option<NodeId>,
@@ -21,14 +21,14 @@ pub struct Stamp {
     pub members: u32,
 }
 
-impl Stamp {
+impl RecordVersion {
     pub fn next_in(self, ring: &Ring) -> Self {
-        let version = self.version.saturating_add(1);
+        let index = self.index.saturating_add(1);
         if self.is_of(ring.id) {
-            return Self { version, ..self };
+            return Self { index, ..self };
         }
         let members = crc32fast::hash(&codec::encode(&ring.members));
-        Self { epoch: self.epoch, ring: ring.id.seq, version, by: Some(ring.id.representative), members }
+        Self { epoch: self.epoch, ring: ring.id.seq, index, by: Some(ring.id.representative), members }
     }
 
     pub fn is_of(self, ring: RingId) -> bool {
@@ -36,6 +36,6 @@ impl Stamp {
     }
 
     pub fn shares_ring_with(self, other: Self) -> bool {
-        Self { version: other.version, ..self } == other
+        Self { index: other.index, ..self } == other
     }
 }
