@@ -158,8 +158,8 @@ fn a_copy_from_when_the_others_were_suspended_waits_for_them() {
     });
 }
 
-#[test]
-fn a_copy_from_before_the_cluster_grew_joins_it() {
+/// Node 1 founds alone, and the cluster grows to three. Then node 1 is put back to a copy from before that.
+fn with_copy_from_before_growth(script: impl Fn(&mut World) -> Verdict + Sync) {
     blank(3, 1, |world| {
         start(world, &[1])?;
         let old = backup(world, 1);
@@ -171,8 +171,88 @@ fn a_copy_from_before_the_cluster_grew_joins_it() {
         }
         write(world, 2, "new")?;
         restore(world, 1, old)?;
+        script(world)
+    });
+}
+
+#[test]
+fn a_copy_from_before_the_cluster_grew_joins_it() {
+    with_copy_from_before_growth(|world| {
         start(world, &[1])?;
         assert_eq!((get(world, 1, "key")?.unwrap(), world.checks.past.deceived), ("new".into(), None));
+        Ok(())
+    });
+}
+
+#[test]
+fn a_copy_waits_for_the_nodes_that_only_its_file_lists() {
+    with_copy_from_before_growth(|world| {
+        world.edit(node(1), Rc::new(File::new(3)))?;
+        split(world, &[1], &[2, 3])?;
+        start(world, &[1])?;
+        assert_eq!(report(world, 1).obstacle, Some(Obstacle::Restored(vec![node(1)])));
+        Ok(())
+    });
+}
+
+#[test]
+fn a_copy_does_not_pass_while_it_hears_a_newer_record() {
+    with_copy_from_before_growth(|world| {
+        // Node 2 calls it, but cannot form a ring with it.
+        world.apply(Action::Disk(node(2), DiskHealth::Hung))?;
+        act(world, Action::Kill, &[3])?;
+        act(world, Action::Start, &[2])?;
+        start(world, &[1])?;
+        assert!(report(world, 1).status.lease.is_none());
+        Ok(())
+    });
+}
+
+fn expected_votes(world: &World) -> u32 {
+    report(world, 1).status.expected_votes
+}
+
+#[test]
+fn an_edit_applies_once_every_member_runs_with_it() {
+    running(3, |world, _| {
+        let heavier = Rc::new(File { votes: [(node(1), 2)].into(), ..File::new(3) });
+        for id in [1, 2] {
+            world.edit(node(id), heavier.clone())?;
+            start(world, &[id])?;
+        }
+        assert_eq!(expected_votes(world), 3);
+        world.edit(node(3), heavier)?;
+        world.run_for(4 * SECOND)?;
+        assert_eq!(expected_votes(world), 3);
+        start(world, &[3])?;
+        assert_eq!(expected_votes(world), 4);
+        Ok(())
+    });
+}
+
+#[test]
+fn files_that_lag_behind_a_command_undo_nothing() {
+    running(3, |world, _| {
+        assert!(ask(world, 1, Request::SetVotes { id: node(1), votes: 2 })?.is_ok());
+        start(world, &[1, 2, 3])?;
+        assert_eq!(expected_votes(world), 4);
+        Ok(())
+    });
+}
+
+#[test]
+fn a_signal_removes_a_node_only_once_every_file_has_that_edit() {
+    running(3, |world, _| {
+        act(world, Action::Kill, &[3])?;
+        world.run_for(2 * SECOND)?;
+        world.edit(node(1), Rc::new(File::new(2)))?;
+        let signal = world.reload_request(node(1), false, true);
+        assert!(ask(world, 1, signal)?.is_ok());
+        world.run_for(2 * SECOND)?;
+        assert_eq!(expected_votes(world), 3);
+        world.edit(node(2), Rc::new(File::new(2)))?;
+        world.run_for(4 * SECOND)?;
+        assert_eq!(expected_votes(world), 2);
         Ok(())
     });
 }
