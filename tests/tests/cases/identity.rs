@@ -343,3 +343,21 @@ fn the_feature_level_rises_only_when_every_voter_has_it() {
         Ok(())
     });
 }
+
+#[test]
+fn members_that_know_different_daemons_under_one_id_keep_their_ring() {
+    blank(4, 3, |world| {
+        start(world, &[1, 2, 3])?;
+        world.edit(node(4), Rc::new(File { alias: Some(node(1)), ..File::new(3) }))?;
+        world.apply(Action::Restore(node(4), backup(world, 1)))?;
+        world.apply(Action::Network(NetworkFault::Resplit(vec![
+            vec![node(1)],
+            vec![node(3)],
+            vec![node(2), node(4)],
+        ])))?;
+        start(world, &[4])?;
+        world.apply(Action::Network(NetworkFault::Heal))?;
+        world.run_for(SECOND)?;
+        [2, 3].into_iter().try_for_each(|id| assert_keeps_quorum(world, node(id), []))
+    });
+}

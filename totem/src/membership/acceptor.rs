@@ -142,9 +142,12 @@ impl Acceptor {
             && members.is_sorted_by(|a, b| a.id < b.id)
             && members.contains(&view.me)
             && members.iter().any(|member| member.id == from);
-        // A retired incarnation's commitment may be one that its successor has forgotten, and gone against.
-        if !sound || members.iter().any(|it| view.ring.member(it.id) != Some(it) && is_retired(it)) {
+        if !sound {
             return Err(Stance::Refused);
+        }
+        // A retired incarnation's commitment may be one that its successor has forgotten, and gone against.
+        if let Some(joiner) = members.iter().find(|it| view.ring.member(it.id) != Some(it) && is_retired(it)) {
+            return Err(Stance::Disputes(joiner.id));
         }
         let stays = |it: &Member| members.binary_search_by_key(&it.id, |it| it.id).is_ok_and(|at| members[at] == *it);
         let left_out: Vec<usize> = (0..view.size()).filter(|&at| !stays(&view.ring.members[at])).collect();
@@ -309,7 +312,7 @@ mod tests {
             ("without this node", invite(1, 11, &[2, 3]), Err(Stance::Refused)),
             ("without the proposer", invite(1, 11, &[1, 3]), Err(Stance::Refused)),
             ("a node twice", invite(1, 11, &[1, 2, 2]), Err(Stance::Refused)),
-            ("a retired incarnation", invite(1, 11, &[1, 2, 7]), Err(Stance::Refused)),
+            ("a retired incarnation", invite(1, 11, &[1, 2, 7]), Err(Stance::Disputes(NodeId::new(7).unwrap()))),
             ("a change of this ring", changed(ring_id(10, 2)), Ok(true)),
             ("a change of another", changed(ring_id(9, 2)), Err(Stance::NeedsFullRoster)),
         ] {

@@ -184,7 +184,6 @@ pub struct Invite {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Encode, Decode)]
-#[cbor(index_only)]
 pub enum Stance {
     #[n(0)]
     Refused,
@@ -198,11 +197,14 @@ pub enum Stance {
     Ready,
     #[n(4)]
     Committed,
+    /// It knows another daemon under this joiner's id.
+    #[n(5)]
+    Disputes(#[n(0)] NodeId),
 }
 
 impl Stance {
     pub fn declines(self) -> bool {
-        matches!(self, Self::Refused | Self::NeedsFullRoster)
+        matches!(self, Self::Refused | Self::NeedsFullRoster | Self::Disputes(_))
     }
 }
 

@@ -118,8 +118,14 @@ impl<C: Clone> Attempt<C> {
         awaited.map(move |(member, invitee)| (member, now >= invitee.heard_at + view.timing.timeout))
     }
 
+    /// Those that have held this attempt up for a timeout. A member is not blamed for a joiner that it disputes.
     pub fn overdue(&self, now: BootTime, view: &View) -> Vec<NodeId> {
-        self.awaited(now, view).filter(|(_, overdue)| *overdue).map(|(member, _)| member.id).collect()
+        let disputed = |id: NodeId| match self.invitees[self.ids().position(|it| it == id)?].stance()? {
+            Stance::Disputes(joiner) if view.ring.contains(id) && !view.ring.contains(joiner) => Some(joiner),
+            _ => None,
+        };
+        let overdue = self.awaited(now, view).filter(|(_, overdue)| *overdue);
+        overdue.map(|(member, _)| disputed(member.id).unwrap_or(member.id)).collect()
     }
 
     pub fn is_committing(&self) -> bool {
@@ -151,8 +157,10 @@ impl<C: Clone> Attempt<C> {
             let moved = peers.status(id).is_some_and(|status| status.ring.seq > view.ring.id.seq);
             match invitee.stance() {
                 Some(Stance::Waiting | Stance::Ready | Stance::Committed) => accepted.push(id),
-                None | Some(Stance::Refused) if view.ring.contains(id) && !moved => in_ring.push(id),
-                None | Some(Stance::Refused | Stance::NeedsFullRoster) => outside.push(id),
+                None | Some(Stance::Refused | Stance::Disputes(_)) if view.ring.contains(id) && !moved => {
+                    in_ring.push(id)
+                }
+                None | Some(Stance::Refused | Stance::Disputes(_) | Stance::NeedsFullRoster) => outside.push(id),
             }
         }
         let Proposal { members, left, .. } = &self.proposal;
