@@ -479,6 +479,9 @@ impl Node {
                 self.outbox.event(Event::Stalled(span));
             }
             totem::Event::Rejected(totem::Rejected { cause, from, claimed_id, count }) => {
+                if outsiders::may_hide_a_cluster(cause) && !self.view.passes() {
+                    self.electorate.listening.begin_again(now);
+                }
                 self.outbox.event(Event::Rejected { cause, from, claimed_id, count });
             }
         }

@@ -20,11 +20,15 @@ pub struct Outsiders {
     heard: bool,
 }
 
+pub fn may_hide_a_cluster(cause: totem::Rejection) -> bool {
+    matches!(cause, WrongKey | WrongVersion | DuplicateId | Misaddressed)
+}
+
 /// A caller that may be in a founded cluster, though its record cannot be seen: its packets are ignored, or it is
 /// unknown here and cannot hear this node.
 pub fn unreadable_caller(now: BootTime, rules: &Rules, totem: &Totem<Electorate>) -> Option<NodeId> {
     let ignored = totem.ignored(now).into_iter();
-    let mut foreign = ignored.filter(|it| matches!(it.cause, WrongKey | WrongVersion | DuplicateId | Misaddressed));
+    let mut foreign = ignored.filter(|it| may_hide_a_cluster(it.cause));
     let is_unknown =
         |id: &NodeId| !rules.counts_on(*id) && !totem.ring().contains(*id) && totem.voter_state_of(*id).is_none();
     foreign.find_map(|it| it.claimed_id).or_else(|| totem.contacts().filter(|_| !rules.founded).find(is_unknown))

@@ -67,6 +67,28 @@ fn calls_under_another_key_keep_a_blank_host_from_founding() {
 }
 
 #[test]
+fn calls_that_begin_after_its_listening_keep_a_blank_host_from_founding() {
+    blank(4, 3, |world| {
+        start(world, &[1, 2, 3])?;
+        act(world, Action::Kill, &[1])?;
+        act(world, Action::Wipe, &[1])?;
+        let listed = Some([node(1), node(4)].into());
+        for id in [1, 4] {
+            world.edit(
+                node(id),
+                Rc::new(File { listed: listed.clone(), key: Key::from_material(b"new"), ..File::new(4) }),
+            )?;
+        }
+        split(world, &[1], &[2, 3])?;
+        start(world, &[1])?;
+        world.apply(Action::Network(NetworkFault::Heal))?;
+        start(world, &[4])?;
+        assert!(matches!(obstacle(world, 1), Some(Obstacle::ClusterExists(_))));
+        Ok(())
+    });
+}
+
+#[test]
 fn calls_that_it_cannot_answer_keep_a_blank_host_from_founding() {
     with_rebuilt_first_host(File::new(1), |world| {
         world.apply(Action::Network(NetworkFault::CutOneWay(vec![node(1)], vec![node(2), node(3)], u8::MAX)))?;
