@@ -44,8 +44,8 @@ impl Checker for OneLeader {
         let own = epoch(&page.status);
         for other in cluster.hosts.iter().filter(|host| host.id != id) {
             let is_left_out = |its: &Status| match epoch(its) < own {
-                true => !ring.contains(other.id),
-                false => epoch(its) > own && !its.ring.contains(id),
+                true => !ring.contains(other.id) || past.is_left_out(other.id),
+                false => epoch(its) > own && (!its.ring.contains(id) || past.is_left_out(id)),
             };
             let counts = |its: &Status| !past.waives(its) && !is_left_out(its);
             let rival = other.quorate(now).filter(|rival| rival.names_itself_leader() && counts(&rival.status));

@@ -97,6 +97,11 @@ impl Past {
         self.split_brain_allowed || by_two_node || self.stale_until[status.node_id].is_some()
     }
 
+    /// By the force that is in effect. Such a node may have met the forced side, and parted before it had the record.
+    pub fn is_left_out(&self, id: NodeId) -> bool {
+        self.force.as_ref().is_some_and(|force| !force.side.contains(&id))
+    }
+
     /// Whether G6 covers what this node says just now.
     pub fn covers(&self, id: NodeId) -> bool {
         self.force.as_ref().is_none_or(|force| force.acknowledged && force.side.contains(&id))

@@ -61,17 +61,20 @@ fn deserves_quorum(cluster: &Cluster, past: &Past, reach: &[NodeId]) -> bool {
     let hosts = || reach.iter().map(|&id| &cluster.hosts[id]);
     let holders: Vec<NodeId> = hosts().filter(|host| host.disk.is_founded()).map(|host| host.id).collect();
     if holders.is_empty() {
-        let founders = || hosts().filter(|host| !host.file.join_only);
-        let votes: u32 = founders().map(|host| host.file.votes_of(host.id)).sum();
+        // A blank daemon goes by the file that it started with.
+        let file = |host: &Host| host.daemon.as_ref().map_or(&host.file, |daemon| &daemon.file).clone();
+        let founders = || hosts().filter(|host| !file(host).join_only);
+        let votes: u32 = founders().map(|host| file(host).votes_of(host.id)).sum();
         let passes = |host: &Host| {
-            let (options, expected) = (&host.file.options, host.file.expected_votes());
-            let whole = host.file.listed.iter().flatten().all(|id| reach.contains(id)) && votes >= expected;
+            let file = file(host);
+            let (options, expected) = (&file.options, file.expected_votes());
+            let whole = file.listed.iter().flatten().all(|id| reach.contains(id)) && votes >= expected;
             2 * votes > expected && (whole || !options.wait_for_all.unwrap_or(options.two_node))
         };
         let is_first = !past.state_lost && !cluster.hosts.iter().any(|host| host.disk.is_founded());
         let has_permit = founders().any(|host| host.report(cluster.now).is_some_and(|report| report.permit));
         let is_whole = |host: &Host| {
-            host.file.listed.as_ref().map_or(votes >= host.file.expected_votes(), |listed| listed.iter().eq(reach))
+            file(host).listed.as_ref().map_or(votes >= file(host).expected_votes(), |listed| listed.iter().eq(reach))
         };
         let may_found = has_permit || hosts().all(is_whole);
         return is_first && !past.operated && may_found && votes > 0 && founders().all(passes);

@@ -100,7 +100,8 @@ impl Unknowable {
             members.iter().filter(|host| test(host)).map(|host| host.node_id()).collect()
         };
         if members.iter().all(|host| !host.disk.is_founded()) && !members.iter().any(|it| self.is_behind(cluster, it)) {
-            let resumes = rules.passes(&those(&|host| host.disk.version() != Version::default()));
+            let has_begun = |host: &Host| host.disk.version() != Version::default();
+            let resumes = rules.passes(&those(&|host| has_begun(host) && !self.lost.contains_key(&host.node_id())));
             return if may_be_founding && !resumes { judge_founding(cluster, calm_for, &members) } else { Ok(None) };
         }
         let behind = |host: &Host| self.is_behind(cluster, host);

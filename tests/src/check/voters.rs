@@ -114,6 +114,9 @@ impl Checker for Voters {
 
     fn inspect(&mut self, _: &Cluster, past: &Past) -> Verdict {
         let Some(quiet) = past.quiet.as_ref() else { return Ok(()) };
+        if quiet.members.iter().all(|&id| past.is_left_out(id)) {
+            return Ok(());
+        }
         for (id, values) in &self.allowed {
             let found = quiet.rules.listed.get(id).copied();
             if !values.contains(&found) && !self.undecided.contains(&(*id, found)) {
