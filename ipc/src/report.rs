@@ -26,7 +26,7 @@ pub struct Report {
     pub cuts: Vec<(u32, u32)>,
     /// For each cause that an operator can fix, the last packet that was ignored lately.
     pub ignored: Vec<Ignored>,
-    /// A change of the voters is between its two steps.
+    /// A change of the voters is between its two log entries.
     pub changing: bool,
     /// What this node's wish to leave is waiting for.
     pub leaving: Option<String>,

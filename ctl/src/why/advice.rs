@@ -133,7 +133,11 @@ fn for_obstacle(cause: &str, report: &Report) -> Option<Step> {
     let counts = |node: &NodeReport| !node.stateless || node.spec.id == report.status.node_id;
     let sound = report.nodes.iter().filter(|node| node.listed && node.absence.is_none() && counts(node));
     let sound_votes: u32 = sound.map(|node| node.spec.votes).sum();
+    let on_witness = report.nodes.iter().any(|node| node.spec.id == report.status.node_id && node.spec.witness);
     Some(match cause {
+        "too_few_votes" | "tie_breaker_absent" | "unfinished_change" | "no_state" if on_witness => {
+            step("A witness takes no changes. Start a full node, and ask there:", "quorumctl why")
+        }
         "no_state" if sound_votes > 0 && report.nodes.iter().all(|node| !node.listed || node.absence.is_none()) => {
             step(
                 "Every node is here, but too few have their state. Go on with what is left, which may lack the last \
@@ -181,7 +185,8 @@ fn for_obstacle(cause: &str, report: &Report) -> Option<Step> {
             "quorumctl status",
         ),
         "not_listed" => step("On a node that has quorum, check that this one was added:", "quorumctl status"),
-        "just_started" | "forming" | "listening" => step("This passes by itself within one timeout:", "quorumctl wait"),
+        "just_started" | "forming" => step("This passes by itself within one timeout:", "quorumctl wait"),
+        "listening" => step("This passes by itself in a few seconds:", "quorumctl wait"),
         "lease_lapsed" => step("See who stopped answering, or whether this daemon stalled:", "quorumctl history"),
         "stopping" => step("Once it has stopped, start it again:", "systemctl start quorumd"),
         _ => return None,
