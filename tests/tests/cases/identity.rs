@@ -92,6 +92,25 @@ fn a_restore_that_nobody_saw_past_is_told_when_the_histories_meet() {
     });
 }
 
+/// The checkers compare what one run of a daemon tells its watchers, so node 1 stays up.
+#[test]
+fn a_running_node_says_so_before_its_writes_go_back() {
+    running(3, |world, _| {
+        let state = snapshot(world, 2);
+        act(world, Action::Stop, &[3])?;
+        world.run_for(SECOND)?;
+        write(world, 1, "new")?;
+        split(world, &[1], &[2, 3])?;
+        restore(world, 2, state)?;
+        start(world, &[2, 3])?;
+        write(world, 2, "forked")?;
+        world.apply(Action::Network(NetworkFault::Heal))?;
+        world.run_for(4 * SECOND)?;
+        assert_eq!(get(world, 1, "key")?.unwrap(), "forked");
+        Ok(())
+    });
+}
+
 #[test]
 fn a_host_that_was_replaced_has_no_vote_beside_a_stale_peer() {
     for stored_by_stale_peer in [false, true] {
@@ -198,12 +217,11 @@ fn a_copy_waits_for_the_nodes_that_only_its_file_lists() {
 #[test]
 fn a_copy_does_not_pass_while_it_hears_a_newer_record() {
     with_copy_from_before_growth(|world| {
-        // Node 2 calls it, but cannot form a ring with it.
-        world.apply(Action::Disk(node(2), DiskHealth::Hung))?;
         act(world, Action::Kill, &[3])?;
-        act(world, Action::Start, &[2])?;
         start(world, &[1])?;
-        assert!(report(world, 1).status.lease.is_none());
+        world.apply(Action::Network(NetworkFault::CutOneWay(vec![node(1)], vec![node(2)], u8::MAX)))?;
+        world.run_for(8 * SECOND)?;
+        assert_eq!(report(world, 1).obstacle, Some(Obstacle::ClusterExists(node(2))));
         Ok(())
     });
 }
