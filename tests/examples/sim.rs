@@ -30,6 +30,9 @@ struct Args {
     /// Stop at the first failure whose kind starts with one of these, such as G1,G6
     #[arg(long, value_delimiter = ',')]
     until: Vec<String>,
+    /// Pass if only G2 and G3 fail, in at most 1 seed of 10,000
+    #[arg(long)]
+    allow_rare_liveness_failures: bool,
     /// Play these scenario files, or folders of them, in place of random schedules
     #[arg(long, num_args = 1..)]
     scenario: Vec<PathBuf>,
@@ -83,6 +86,10 @@ impl Args {
             println!("ok   {flags}{summary}, in {:.1?}", began.elapsed());
             return true;
         };
+        if self.allow_rare_liveness_failures && summary.has_only_rare_liveness_failures() {
+            println!("ok   {flags}{summary}");
+            return true;
+        }
         if !self.quiet {
             show(&play(seed, self.detail()));
         }

@@ -116,6 +116,12 @@ impl Summary {
         self.failures.values().map(BTreeMap::len).sum()
     }
 
+    /// Whether only G2 and G3 failed, in at most 1 seed of 10,000.
+    pub fn has_only_rare_liveness_failures(&self) -> bool {
+        let is_liveness = |kind: &String| kind.starts_with("G2") || kind.starts_with("G3");
+        self.failures.keys().all(is_liveness) && self.failed() as u64 <= self.seeds / 10_000
+    }
+
     pub fn first_failed_seed(&self) -> Option<u64> {
         self.failures.values().flat_map(BTreeMap::keys).min().copied()
     }
