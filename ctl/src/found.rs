@@ -3,6 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context as _, anyhow, bail};
+use quorum::Permit;
 use quorumd_ipc::Done;
 use quorumd_state::store::{self, Store};
 
@@ -21,7 +22,7 @@ pub struct Args {
 pub fn run(Args { state_dir }: Args, context: &Context) -> Outcome {
     let done = match state_dir {
         Some(folder) => {
-            leave_permit(&folder)?;
+            leave_permit(&folder, Permit::AtOnce)?;
             let line = format!("{} holds a permit: this host may found its cluster with a majority", folder.display());
             Done { changes: vec![line] }
         }
@@ -33,7 +34,7 @@ pub fn run(Args { state_dir }: Args, context: &Context) -> Outcome {
     change::show(&done, context)
 }
 
-pub fn leave_permit(folder: &Path) -> anyhow::Result<()> {
+pub fn leave_permit(folder: &Path, permit: Permit) -> anyhow::Result<()> {
     let mut store = Store::open_or_create(folder).map_err(|error| match error {
         store::Error::InUse(_) => {
             anyhow!("a running quorumd is using {}\nhelp: run `quorumctl found` without --state-dir", folder.display())
@@ -41,7 +42,7 @@ pub fn leave_permit(folder: &Path) -> anyhow::Result<()> {
         error => error.into(),
     })?;
     let stored = store.load()?;
-    let Some(entry) = stored.permit_entry() else {
+    let Some(entry) = stored.permit_entry(permit) else {
         let was = if stored.is_removed() { "was removed from its cluster" } else { "is in a founded cluster already" };
         bail!("this host {was}\nhelp: {}", store::reset_advice(folder));
     };

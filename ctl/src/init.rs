@@ -63,7 +63,7 @@ pub fn run(args: Args, context: &Context) -> Outcome {
 
     // Only the default config has a known state folder.
     let permit = packaged
-        && found::leave_permit(Path::new(store::DEFAULT_DIR))
+        && found::leave_permit(Path::new(store::DEFAULT_DIR), quorum::Permit::AfterListening)
             .inspect_err(|cause| {
                 context.note(&format!("warning: this host gets no permit to found the cluster: {cause:#}"));
             })

@@ -132,3 +132,19 @@ fn an_interrupted_key_rotation_finishes() {
         });
     }
 }
+
+#[test]
+fn a_removed_node_that_the_files_still_list_stays_removed() {
+    let (mut cluster, ids) = (restore("rotated", 3), [1, 2, 3]);
+    for id in ids {
+        let listed = "[[node]]\nid = 8\nvotes = 0\naddresses = [\"127.101.0.8\"]\n[[node]]\nid = 1\n";
+        cluster.edit(id, "[[node]]\nid = 1\n", listed);
+    }
+    for _format in [1, 2] {
+        cluster.start(&ids);
+        cluster.await_quorum(&ids);
+        assert!(!cluster.ctl_ok(1, "reload --dry-run").contains("node 8"));
+        assert_whole(&cluster, 1);
+        ids.into_iter().for_each(|id| cluster.kill(id));
+    }
+}

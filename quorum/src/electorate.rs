@@ -16,7 +16,7 @@ use crate::rules::Rules;
 use crate::stored::Local;
 use crate::version::RecordVersion;
 use crate::voter_set::VoterSet;
-use crate::voter_state::{self, Ballot, FileTerms, IdRun, Verdict, VoterState};
+use crate::voter_state::{self, Ballot, FileTerms, IdRun, Permit, Verdict, VoterState};
 use crate::{Absence, Config, Obstacle, Settings, founding, judge, timing};
 
 const FOREIGN_RULES_KEPT: usize = 4;
@@ -74,7 +74,7 @@ impl EligibleSet<'_, '_> {
     }
 }
 
-fn file_terms(voter_set: &VoterSet, join_only: bool, permit: bool, was_reset: bool) -> FileTerms {
+fn file_terms(voter_set: &VoterSet, join_only: bool, permit: Permit, was_reset: bool) -> FileTerms {
     let all = if voter_set.listed { voter_set.named_votes() } else { voter_set.expected_votes() };
     FileTerms {
         join_only,
@@ -145,7 +145,7 @@ impl Electorate {
     }
 
     pub fn grant_permit(&mut self) {
-        self.file.permit = true;
+        self.file.permit = Permit::AtOnce;
     }
 
     pub fn disk(&self) -> DiskId {

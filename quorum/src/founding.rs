@@ -3,7 +3,7 @@
 use totem::NodeId;
 
 use crate::voter_set::VoterSet;
-use crate::voter_state::{Ballot, claimed_votes, is_present};
+use crate::voter_state::{Ballot, Permit, claimed_votes, is_present};
 use crate::{NodeSpec, Obstacle};
 
 pub fn may_found(ballot: &Ballot<'_>) -> bool {
@@ -35,8 +35,11 @@ pub fn obstacle(ballots: &[&Ballot<'_>]) -> Option<Obstacle> {
     if let Some((_, peer)) = ballots.iter().find_map(|ballot| ballot.voter_state.hears) {
         return Some(Obstacle::ClusterExists(peer));
     }
-    if founders.iter().filter_map(|ballot| ballot.voter_state.file).any(|file| file.permit) {
-        return None;
+    let permit = |ballot: &Ballot<'_>| ballot.voter_state.file.map_or(Permit::None, |file| file.permit);
+    let holders = || founders.iter().filter(|ballot| permit(ballot) != Permit::None);
+    if holders().next().is_some() {
+        let listens = holders().all(|ballot| permit(ballot) == Permit::AfterListening && ballot.voter_state.listening);
+        return listens.then_some(Obstacle::Listening);
     }
     // A cluster that exists would include one of these files' nodes, and that one would not be blank.
     let votes = claimed_votes(ballots);

@@ -54,6 +54,12 @@ pub fn without_removals(file: &Settings, base: &Settings, removed: &[NodeId]) ->
     file
 }
 
+/// A base of format 1 did not follow the file, so a removed node that the file still lists would pass for an edit.
+pub fn take_removed_as_lag(base: &mut Settings, file: &Settings, removed: &[NodeId]) {
+    let lagging = file.nodes.iter().filter(|(id, _)| removed.contains(id));
+    base.nodes.extend(lagging.map(|(id, spec)| (*id, spec.clone())));
+}
+
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Base {
     pub settings: Arc<Settings>,

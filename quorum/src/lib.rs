@@ -43,3 +43,4 @@ pub use node::{Node, Seed};
 pub use request::*;
 pub use status::*;
 pub use stored::{Stored, StoredError, Write, WriteKind};
+pub use voter_state::Permit;

@@ -10,7 +10,7 @@ use crate::disk::DiskId;
 use crate::journal::Contents;
 use crate::record::{LogEntry, Record};
 use crate::rules::FIRST_FEATURE_LEVEL;
-use crate::{Attr, Settings, format1};
+use crate::{Attr, Permit, Settings, format1};
 
 /// One entry to make durable. The node has one under way at a time, and gathers later changes into the next.
 #[derive(Clone, Debug)]
@@ -58,7 +58,7 @@ pub(crate) struct Local {
     #[cbor(n(5), skip_if = "codec::is_default")]
     pub disk: DiskId,
     #[cbor(n(6), skip_if = "codec::is_default")]
-    pub permit: bool,
+    pub permit: Permit,
     #[cbor(n(7), skip_if = "codec::is_default")]
     pub base_inherited: bool,
 }
@@ -105,6 +105,8 @@ pub struct Stored {
     pub(crate) record: Option<Record>,
     /// The file is not the one that the last run wrote.
     pub(crate) copied: bool,
+    /// It was read from format 1.
+    pub(crate) migrated: bool,
 }
 
 impl Stored {
@@ -116,7 +118,7 @@ impl Stored {
         let mut stored = Self::from_entries(contents.entries.iter().copied())?;
         if contents.place != Some(place) {
             // The original may have gone on, or may still run. Under a new id, the copy has none of its votes.
-            (stored.copied, stored.local.disk, stored.local.permit) = (true, DiskId::NONE, false);
+            (stored.copied, stored.local.disk, stored.local.permit) = (true, DiskId::NONE, Permit::None);
         }
         Ok(stored)
     }
@@ -134,7 +136,7 @@ impl Stored {
         let converted: Vec<Vec<u8>> = entries.iter().enumerate().map(convert).collect::<Result<_, _>>()?;
         let mut stored = Self::from_entries(converted.iter().map(Vec::as_slice))?;
         if let Some(record) = &mut stored.record {
-            stored.local.disk = DiskId::MIGRATED;
+            (stored.local.disk, stored.migrated) = (DiskId::MIGRATED, true);
             record.rules = record.rules.edited(|rules| {
                 rules.feature_level = FIRST_FEATURE_LEVEL;
                 for voter_set in rules.voter_sets_mut() {
@@ -162,6 +164,7 @@ impl Stored {
                 base: base.map(Cow::into_owned),
                 record: record.map(Cow::into_owned),
                 copied: false,
+                migrated: false,
             }),
             JournalEntry::Changes { local, base, entries } => {
                 let mut stored = before?;
@@ -187,10 +190,10 @@ impl Stored {
     }
 
     /// The one entry that `quorumctl found` leaves: this state, with a permit. `None` if it is not blank.
-    pub fn permit_entry(&self) -> Option<Vec<u8>> {
+    pub fn permit_entry(&self, permit: Permit) -> Option<Vec<u8>> {
         let entry = JournalEntry::Snapshot {
             owner: self.owner().map(|(id, cluster)| (id, cluster.into())),
-            local: Local { permit: true, ..self.local },
+            local: Local { permit, ..self.local },
             base: self.base.as_ref().map(Cow::Borrowed),
             record: self.record.as_ref().map(Cow::Borrowed),
         };
@@ -198,7 +201,7 @@ impl Stored {
     }
 
     pub fn has_permit(&self) -> bool {
-        self.local.permit
+        self.local.permit != Permit::None
     }
 
     /// Whether `quorumctl reset` has left it, and no founded record has come since.

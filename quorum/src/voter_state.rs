@@ -104,6 +104,21 @@ impl IdRun {
     }
 }
 
+/// Whether a blank host may found a cluster without every listed node.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Encode, Decode)]
+#[cbor(index_only)]
+pub enum Permit {
+    #[default]
+    #[n(0)]
+    None,
+    /// From `found`: an operator has said that no cluster exists yet.
+    #[n(1)]
+    AtOnce,
+    /// From `init`, which is also run when a host of a running cluster is rebuilt.
+    #[n(2)]
+    AfterListening,
+}
+
 /// What a host's own file demands of a founding.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Encode, Decode)]
 pub struct FileTerms {
@@ -116,9 +131,8 @@ pub struct FileTerms {
     pub all: u32,
     #[n(3)]
     pub waits_for_all: bool,
-    /// An operator has said that no cluster exists yet.
     #[n(4)]
-    pub permit: bool,
+    pub permit: Permit,
     /// The host was in a cluster once, so it founds only by a permit.
     #[n(5)]
     pub was_reset: bool,

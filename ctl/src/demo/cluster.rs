@@ -47,7 +47,7 @@ impl Cluster {
         fs::write(folder.path().join(CONFIG), document.to_toml())?;
         let cluster = Self { program: std::env::current_exe()?, folder, daemons: BTreeMap::new() };
         // Without permits, they would first listen for an older cluster.
-        nodes.iter().try_for_each(|&node| found::leave_permit(&cluster.file(node, "state")))?;
+        nodes.iter().try_for_each(|&node| found::leave_permit(&cluster.file(node, "state"), quorum::Permit::AtOnce))?;
         Ok(cluster)
     }
 

@@ -43,8 +43,9 @@ pub fn steps(report: &Report, stalled: bool) -> Vec<Step> {
         let check = format!("quorumctl check {}", report.cluster.config_file.display());
         steps.push(step("Correct this host's file before the daemon next starts:", check));
     } else if !report.pending_edit.is_empty() {
-        let text = "This host's edit applies once every member has restarted with it. To apply it now:";
-        steps.push(step(text, "quorumctl reload"));
+        let text = "This host's file has an edit that is not in force. If the file is merely out of date, correct it. \
+                    Otherwise see what the edit would do, and apply it with `quorumctl reload`:";
+        steps.push(step(text, "quorumctl reload --dry-run"));
     } else if !report.file_differences.is_empty() {
         steps.push(step(
             "See what applying this host's file would change; if nothing, edit the file to match the cluster:",

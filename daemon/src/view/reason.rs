@@ -44,7 +44,10 @@ pub fn obstacle(obstacle: &Obstacle) -> Reason {
             reason("just_started", format!("{} just started, and must wait out one timeout first", nodes(ids)))
         }
         Obstacle::SickDisks(ids) => reason("sick_disks", format!("{} cannot write to disk", nodes(ids))),
-        Obstacle::JoinOnly => reason("join_only", "this host only joins a running cluster, and has not reached one"),
+        Obstacle::JoinOnly => reason(
+            "join_only",
+            "no running cluster was reached, and the hosts here cannot found one, since some have join_only in their files",
+        ),
         Obstacle::NeedsPermit => reason(
             "needs_permit",
             "no host here has any state; a founding needs every listed node, or a permit, and after a reset always a permit",

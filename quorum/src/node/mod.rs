@@ -114,7 +114,10 @@ pub struct Node {
 
 impl Node {
     pub fn new(config: Config, stored: Stored, seed: Seed, now: BootTime) -> Self {
-        let Stored { mut local, base, record, copied, .. } = stored;
+        let Stored { mut local, mut base, record, copied, migrated, .. } = stored;
+        if let (Some(base), Some(record), true) = (&mut base, &record, migrated) {
+            crate::host_file::take_removed_as_lag(base, &config.settings, &record.rules.removed);
+        }
         let file = VoterSet::seed(&config.settings);
         let horizon = local.horizon.unwrap_or(file.terms());
         let old_promises_end = now + horizon.binds_for();
@@ -844,7 +847,7 @@ impl Node {
 
     fn rules_changed(&mut self, now: BootTime) {
         if self.electorate.rules().founded {
-            (self.saver.local.permit, self.saver.local.was_reset) = (false, false);
+            (self.saver.local.permit, self.saver.local.was_reset) = (crate::Permit::None, false);
         }
         self.electorate.compare_file_with_record();
         self.recount(now);

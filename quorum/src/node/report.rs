@@ -55,7 +55,7 @@ impl Reporter<'_> {
             unused_id: unused_id(ids.iter().chain(&rules.removed).chain(file.nodes.keys()).copied().collect()),
             nodes: ids.into_iter().map(|id| self.node_report(id, sick.contains(&id))).collect(),
             pending_edit: self.pending_edit(),
-            permit: self.saver.local.permit,
+            permit: self.saver.local.permit != crate::Permit::None,
             feature_level: rules.feature_level,
             cuts: self.totem.cuts().to_vec(),
             ignored: self.totem.ignored(now),

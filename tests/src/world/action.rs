@@ -35,6 +35,8 @@ pub enum Action {
     Reset(NodeId),
     /// `quorumctl found --state-dir` there.
     Permit(NodeId),
+    /// Leaves the permit of `quorumctl init` there.
+    Init(NodeId),
     /// Puts this in place of the state there.
     Restore(NodeId, Rc<Disk>),
     /// Rewrites a host's file. A running daemon sees it soon, but does not load it.
@@ -45,7 +47,8 @@ pub enum Action {
 
 impl World {
     pub fn apply(&mut self, action: Action) -> Verdict {
-        if let Action::Wipe(id) | Action::Reset(id) | Action::Permit(id) | Action::Restore(id, _) = action
+        if let Action::Wipe(id) | Action::Reset(id) | Action::Permit(id) | Action::Init(id) | Action::Restore(id, _) =
+            action
             && self.cluster.hosts[id].daemon.is_some()
         {
             return Ok(());
@@ -56,6 +59,7 @@ impl World {
             action,
             Action::Start(_)
                 | Action::Permit(_)
+                | Action::Init(_)
                 | Action::Edit(..)
                 | Action::Resume(_)
                 | Action::Disk(_, DiskHealth::Fine)
@@ -96,7 +100,8 @@ impl World {
             }
             Action::Wipe(id) => self.cluster.hosts[id].disk.wipe(),
             Action::Reset(id) => self.cluster.hosts[id].disk.reset(),
-            Action::Permit(id) => self.cluster.hosts[id].disk.grant_permit(),
+            Action::Permit(id) => self.cluster.hosts[id].disk.grant_permit(quorum::Permit::AtOnce),
+            Action::Init(id) => self.cluster.hosts[id].disk.grant_permit(quorum::Permit::AfterListening),
             Action::Disk(id, health) => {
                 self.cluster.hosts[id].disk.health = health;
                 self.agenda.add(now, Due::Disk(id));

@@ -152,8 +152,8 @@ impl Disk {
         self.file = Some(Journal::create(&Stored::reset_entry(), self.place).1);
     }
 
-    pub(super) fn grant_permit(&mut self) {
-        if let Some(entry) = self.load().ok().and_then(|stored| stored.permit_entry()) {
+    pub(super) fn grant_permit(&mut self, permit: quorum::Permit) {
+        if let Some(entry) = self.load().ok().and_then(|stored| stored.permit_entry(permit)) {
             self.file = Some(Journal::create(&entry, self.place).1);
         }
     }

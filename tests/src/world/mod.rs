@@ -141,7 +141,7 @@ impl World {
 
     /// As in the lab, where every host may found the cluster.
     pub fn with_permits(mut self) -> Self {
-        self.cluster.hosts.iter_mut().for_each(|host| host.disk.grant_permit());
+        self.cluster.hosts.iter_mut().for_each(|host| host.disk.grant_permit(quorum::Permit::AtOnce));
         self
     }
 

@@ -58,6 +58,29 @@ fn a_lone_blank_host_listens_and_joins_a_cluster_that_its_file_does_not_list() {
 }
 
 #[test]
+fn a_host_that_is_rebuilt_with_its_first_init_joins() {
+    with_rebuilt_first_host(File::new(1), |world| {
+        act(world, Action::Init, &[1])?;
+        start(world, &[1])?;
+        assert_eq!(quorate_ring(world, 1).1, [1, 2, 3]);
+        Ok(())
+    });
+}
+
+#[test]
+fn the_permit_of_init_founds_with_a_majority_once_its_host_has_listened() {
+    blank(3, 3, |world| {
+        act(world, Action::Init, &[2])?;
+        act(world, Action::Start, &[1, 2])?;
+        world.run_for(SECOND * 5 / 4)?;
+        assert_eq!(obstacle(world, 2), Some(Obstacle::Listening));
+        world.run_for(SECOND)?;
+        assert_eq!(quorate_ring(world, 1).1, [1, 2]);
+        Ok(())
+    });
+}
+
+#[test]
 fn calls_under_another_key_keep_a_blank_host_from_founding() {
     with_rebuilt_first_host(File { key: Key::from_material(b"from a new init"), ..File::new(1) }, |world| {
         start(world, &[1])?;

@@ -48,8 +48,10 @@ pub fn found(electorate: &mut Electorate, saver: &mut Saver) -> Result<Reply, Re
         ));
     }
     electorate.grant_permit();
-    saver.local.permit = true;
-    Ok(Reply::Done(vec!["this node may found the cluster, once a majority of the votes is here".to_owned()]))
+    saver.local.permit = crate::Permit::AtOnce;
+    Ok(Reply::Done(vec![
+        "this node may found the cluster, once a majority of the votes is here on hosts without join_only".to_owned(),
+    ]))
 }
 
 /// A witness may be run by others and far away, so its own users get no attributes and change nothing but itself.
