@@ -78,10 +78,10 @@ fn track_quorum() -> Handle {
 
 #[test]
 fn all_symbols_and_versions_are_there() {
-    // Cargo puts the folders of all that it built on this path.
-    let folders = env::var_os("LD_LIBRARY_PATH").unwrap();
-    let built = env::split_paths(&folders).map(|folder| folder.join("libquorumd_corosync.so"));
-    let library = built.filter(|path| path.exists()).last().unwrap();
+    // Cargo builds each package in a folder of its own, with one subfolder for each set of flags.
+    let builds = env::current_exe().unwrap().ancestors().nth(4).unwrap().join("quorumd-corosync");
+    let built = builds.read_dir().unwrap().map(|build| build.unwrap().path().join("out/libquorumd_corosync.so"));
+    let (_, library) = built.filter_map(|path| Some((path.metadata().ok()?.modified().ok()?, path))).max().unwrap();
     let list = |flag| common::said(&Command::new("readelf").args(["-W", flag]).arg(&library).output().unwrap());
     assert_eq!(
         list("--dyn-syms").lines().filter(|line| line.contains(" FUNC ") && !line.contains(" UND ")).count(),

@@ -81,7 +81,8 @@ pub fn obstacle(rules: &Rules, ballots: &[&Ballot<'_>], rolled_back: &[NodeId]) 
     let whole = holds_every_possible_lease(rules, ballots, &unbound);
     let in_restart_wait = |at: usize| ballots[at].voter_state.in_restart_wait && !whole;
     let passes = match excused {
-        true => by_id.passes(|at| !in_restart_wait(at)),
+        // The lease of a host that another disk stands in for may rest on any member's promise.
+        true => by_disk.bound_members_pass(|at| !in_restart_wait(at)) || !(0..ballots.len()).any(in_restart_wait),
         false => by_disk.bound_members_pass(|at| trusted(at) && !in_restart_wait(at)),
     };
     (!passes).then(|| Obstacle::JustStarted(those(&in_restart_wait)))

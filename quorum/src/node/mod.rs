@@ -481,8 +481,8 @@ impl Node {
                 }
                 self.outbox.event(Event::Stalled(span));
             }
-            totem::Event::Rejected(totem::Rejected { cause, from, claimed_id, count }) => {
-                if outsiders::may_hide_a_cluster(cause) && !self.view.passes() {
+            totem::Event::Rejected(packet @ totem::Rejected { cause, from, claimed_id, count }) => {
+                if !self.view.passes() && outsiders::may_hide_a_cluster(&packet, self.totem.ring()) {
                     self.electorate.listening.begin_again(now);
                 }
                 self.outbox.event(Event::Rejected { cause, from, claimed_id, count });

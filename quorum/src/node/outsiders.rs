@@ -20,15 +20,17 @@ pub struct Outsiders {
     heard: bool,
 }
 
-pub fn may_hide_a_cluster(cause: totem::Rejection) -> bool {
-    matches!(cause, WrongKey | WrongVersion | DuplicateId | Misaddressed)
+/// An unreadable packet in the name of a member, whose other packets are sound, was merely damaged.
+pub fn may_hide_a_cluster(packet: &totem::Rejected, ring: &totem::Ring) -> bool {
+    let is_from_member = packet.claimed_id.is_some_and(|id| ring.contains(id));
+    packet.cause == DuplicateId || (matches!(packet.cause, WrongKey | WrongVersion | Misaddressed) && !is_from_member)
 }
 
 /// A caller that may be in a founded cluster, though its record cannot be seen: its packets are ignored, or it is
 /// unknown here and cannot hear this node.
 pub fn unreadable_caller(now: BootTime, rules: &Rules, totem: &Totem<Electorate>) -> Option<NodeId> {
     let ignored = totem.ignored(now).into_iter();
-    let mut foreign = ignored.filter(|it| may_hide_a_cluster(it.cause));
+    let mut foreign = ignored.filter(|it| may_hide_a_cluster(it, totem.ring()));
     let is_unknown =
         |id: &NodeId| !rules.counts_on(*id) && !totem.ring().contains(*id) && totem.voter_state_of(*id).is_none();
     foreign.find_map(|it| it.claimed_id).or_else(|| totem.contacts().filter(|_| !rules.founded).find(is_unknown))

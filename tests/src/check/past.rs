@@ -42,6 +42,7 @@ pub struct Past {
     pub operated: bool,
     /// A scenario has waived G1 and G4.
     pub split_brain_allowed: bool,
+    pub first_quorum: Option<Time>,
     pub force: Option<Force>,
     /// How often force was asked for.
     pub forces: u32,
@@ -78,6 +79,7 @@ impl Past {
             state_lost: false,
             operated: false,
             split_brain_allowed: false,
+            first_quorum: None,
             force: None,
             forces: 0,
             restored: false,
@@ -115,10 +117,6 @@ impl Past {
 
     pub fn may_read_stale(&self, id: NodeId) -> bool {
         self.stale_until[id].is_some()
-    }
-
-    pub fn has_cluster_existed(&self) -> bool {
-        self.unknowable.has_cluster_existed()
     }
 
     pub fn is_force_notice(&self, event: &Event) -> bool {
@@ -220,6 +218,7 @@ impl Past {
         self.forget_stale_claims(cluster.now);
         if let Some(lease) = status.lease {
             self.unknowable.note_quorum(lease.term);
+            self.first_quorum.get_or_insert(cluster.now);
         }
         if let Some(force) =
             self.force.as_mut().filter(|force| force.by == status.node_id && force.pending && status.lease.is_some())

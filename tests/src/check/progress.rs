@@ -11,7 +11,7 @@ use crate::{Time, spans};
 
 /// The wait after a start, the wait for promises, and time to gather. Blank and restored nodes listen first.
 fn forming_time(cluster: &Cluster, past: &Past) -> Time {
-    let may_listen = past.restored || past.state_lost || !past.has_cluster_existed();
+    let may_listen = past.restored || past.state_lost || past.first_quorum.is_none_or(|at| at >= past.disturbed);
     let waits = 3 * cluster.timeout + if may_listen { listening_time(cluster) * 102 / 100 } else { 0 };
     waits.max(5 * cluster.timeout) + 2 * cluster.grace + 20 * (cluster.network.round_trip() + cluster.sync)
 }

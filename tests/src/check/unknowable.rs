@@ -137,10 +137,6 @@ impl Unknowable {
     pub(super) fn note_quorum(&mut self, term: u64) {
         (self.cluster_existed, self.term) = (true, self.term.max(term));
     }
-
-    pub fn has_cluster_existed(&self) -> bool {
-        self.cluster_existed
-    }
 }
 
 /// Blank hosts found a second cluster. Only a permit excuses that, or files that list none but them, out of earshot.

@@ -132,7 +132,8 @@ impl Director<'_> {
             host.is_up() && is_known && cluster.network.is_clean(host.id, id)
         };
         let is_plain = !self.world.checks.past.operated && self.world.checks.past.deceived.is_none();
-        if !is_plain || cluster.hosts.iter().any(Host::is_twin) || !cluster.hosts.iter().any(calls) {
+        let needs_promises = Rules::of(&cluster.hosts[id], now).is_some_and(|rules| !rules.passes(&[id]));
+        if !is_plain || !needs_promises || cluster.hosts.iter().any(Host::is_twin) || !cluster.hosts.iter().any(calls) {
             return Ok(());
         }
         self.world.run_for(self.timeout / 4)?;

@@ -379,3 +379,19 @@ fn members_that_know_different_daemons_under_one_id_keep_their_ring() {
         [2, 3].into_iter().try_for_each(|id| assert_keeps_quorum(world, node(id), []))
     });
 }
+
+#[test]
+fn a_blank_host_does_not_stand_in_for_the_promises_of_the_host_whose_id_it_has() {
+    blank(4, 3, |world| {
+        start(world, &[1, 2, 3])?;
+        act(world, Action::Kill, &[2])?;
+        world.edit(node(4), Rc::new(File { alias: Some(node(3)), ..File::new(3) }))?;
+        split(world, &[1, 3], &[2, 4])?;
+        start(world, &[2, 4])?;
+        act(world, Action::Kill, &[1])?;
+        split(world, &[3], &[1, 2, 4])?;
+        start(world, &[1])?;
+        assert_eq!(quorate_ring(world, 2).1, [1, 2, 4]);
+        Ok(())
+    });
+}
