@@ -91,6 +91,12 @@ impl Replica {
         self.committed
     }
 
+    /// How many forces this copy knows to be committed.
+    pub fn committed_epoch(&self) -> u32 {
+        let proven = self.record().and_then(|record| record.lineage.committed());
+        self.committed.max(proven).map_or(0, |version| version.epoch)
+    }
+
     pub fn is_committed(&self) -> bool {
         self.committed == Some(self.version())
     }

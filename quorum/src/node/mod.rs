@@ -222,11 +222,16 @@ impl Node {
     }
 
     /// The boot clock has stood still for `lost`, as in a paused virtual machine. The promises that this node holds
-    /// may have ended meanwhile, so only new ones count.
+    /// may have ended meanwhile, so only new ones count. The machine may even have been reverted, so its record
+    /// counts only once a new ring has compared it with the others'.
     pub fn handle_clock_stopped(&mut self, now: BootTime, lost: Duration) {
         self.input(now, |node| {
             node.outbox.event(Event::ClockStopped(lost));
             node.totem.drop_held_promises(now);
+            if node.view.ring().members.len() > 1 {
+                node.view.doubt();
+                node.totem.ask_for_new_ring(now, &node.electorate);
+            }
             node.recount(now);
         });
     }
@@ -756,6 +761,9 @@ impl Node {
         if self.commits.commit(&mut self.electorate, self.totem.me().witness, &mut self.outbox) {
             let settings = self.electorate.rules().voter_set.settings();
             self.change_file(|file| file.record_committed(settings));
+        }
+        if !self.view.is_entitled() {
+            self.recount(now);
         }
         self.edit_notice.tell(&self.file, &self.electorate.rules().voter_set, &mut self.outbox);
         let (me, rules) = (self.totem.me(), self.electorate.rules());

@@ -91,7 +91,7 @@ impl Reporter<'_> {
             None if !rules.counts_on(me) => Obstacle::NotListed,
             None if self.lease.is_awaited(now, self.view, self.situation.timeout) => Obstacle::Forming,
             None if !self.view.is_bound(me) && self.sick_disks().contains(&me) => Obstacle::SickDisks(vec![me]),
-            None if !self.view.is_bound(me) => Obstacle::Forming,
+            None if !self.view.is_entitled() => Obstacle::Forming,
             None => Obstacle::LeaseLapsed,
         })
     }

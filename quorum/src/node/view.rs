@@ -21,6 +21,8 @@ pub struct RingView {
     entered_at: BootTime,
     verdict: Verdict,
     rules: Rules,
+    /// This host may have been reverted to an earlier moment of the ring, and so lack committed entries.
+    in_doubt: bool,
     count: Count,
 }
 
@@ -50,7 +52,15 @@ impl RingView {
             claimed_votes: 0,
             unbound: Vec::new(),
         };
-        Self { me, ring: ring.clone(), entered_at: now, verdict, rules: rules.clone(), count: Count::default() }
+        Self {
+            me,
+            ring: ring.clone(),
+            entered_at: now,
+            verdict,
+            rules: rules.clone(),
+            in_doubt: false,
+            count: Count::default(),
+        }
     }
 
     /// `recount` must follow.
@@ -60,6 +70,12 @@ impl RingView {
             verdict.obstacle = Some(Obstacle::NotListed);
         }
         (self.ring, self.entered_at, self.verdict) = (ring.clone(), now, verdict);
+        self.in_doubt = false;
+    }
+
+    /// No quorum until the next ring. `recount` must follow.
+    pub fn doubt(&mut self) {
+        self.in_doubt = true;
     }
 
     /// To be called when the ring or this node's rules have changed.
@@ -74,11 +90,16 @@ impl RingView {
         let known = rules.departing.contains(&self.me) || self.is_bound(self.me);
         // A lone `two_node` founder can commit nothing, and has waived what the wait is for.
         let lone_founder = voter_set.is_two_node() && (ring.members.len() == 1 || self.count.entitled);
+        // Until a force has committed, its members may yet go back to the old record, and to lower terms. A node
+        // that has quorum already keeps it.
+        let replica = &electorate.replica;
+        let force_stands =
+            self.count.entitled || replica.committed_epoch() >= replica.version().epoch.max(self.verdict.version.epoch);
         self.count = Count {
             expected_votes: voter_set.expected_votes(),
             total_votes: if rules.founded || voter_set.listed { named } else { named.max(self.verdict.claimed_votes) },
             quorum: voter_set.threshold().quorum(),
-            entitled: self.passes() && (rules.founded || lone_founder) && known,
+            entitled: self.passes() && (rules.founded || lone_founder) && known && force_stands && !self.in_doubt,
             passes_alone: self.passes() && tally.passes(|at| ring.members[at].id == self.me),
             can_commit: self.passes() && tally.commits(|_| true),
             tally,

@@ -395,3 +395,18 @@ fn a_blank_host_does_not_stand_in_for_the_promises_of_the_host_whose_id_it_has()
         Ok(())
     });
 }
+
+#[test]
+fn a_force_gives_quorum_only_once_it_has_committed() {
+    running(3, |world, _| {
+        act(world, Action::Kill, &[2, 3])?;
+        world.run_for(3 * SECOND)?;
+        world.apply(Action::Disk(node(1), DiskHealth::Slow(Duration::from_millis(200))))?;
+        world.ask(node(1), Request::SetExpectedVotes { votes: 1, force: true })?;
+        world.run_for(SECOND / 10)?;
+        assert_eq!(report(world, 1).obstacle, Some(Obstacle::Forming));
+        world.run_for(SECOND)?;
+        assert_eq!(quorate_ring(world, 1).1, [1]);
+        Ok(())
+    });
+}

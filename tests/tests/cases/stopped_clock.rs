@@ -26,7 +26,7 @@ fn a_node_that_is_cut_off_has_no_quorum_from_then_on() {
 }
 
 #[test]
-fn a_node_that_is_still_a_member_soon_has_quorum_again() {
+fn a_node_that_is_still_a_member_soon_has_quorum_again_in_a_new_ring() {
     for id in 1..=3 {
         running(3, |world, _| {
             let ring = quorate_ring(world, id);
@@ -35,7 +35,25 @@ fn a_node_that_is_still_a_member_soon_has_quorum_again() {
             world.apply(Action::Resume(node(id)))?;
             assert!(!is_quorate(world, id));
             world.run_for(SECOND / 4)?;
-            assert_eq!(quorate_ring(world, id), ring);
+            let (new, members) = quorate_ring(world, id);
+            assert!(new.seq > ring.0.seq && members == ring.1);
+            Ok(())
+        });
+    }
+}
+
+#[test]
+fn a_node_that_may_have_been_reverted_has_no_quorum_in_its_old_ring() {
+    for id in 1..=3 {
+        running(3, |world, _| {
+            let (old, _) = quorate_ring(world, id);
+            world.apply(Action::Pause(node(id)))?;
+            world.tell_clock_stopped(node(id), LOST)?;
+            world.apply(Action::Resume(node(id)))?;
+            for _ in 0..1000 {
+                assert!(!is_quorate(world, id) || quorate_ring(world, id).0 != old);
+                world.run_for(SECOND / 20_000)?;
+            }
             Ok(())
         });
     }
