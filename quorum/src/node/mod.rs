@@ -325,6 +325,11 @@ impl Node {
         report::seats(&self.view)
     }
 
+    /// Whether the installed ring was judged to have the votes for quorum.
+    pub fn ring_passes(&self) -> bool {
+        self.view.passes()
+    }
+
     pub fn disk(&self) -> DiskId {
         self.saver.local.disk
     }

@@ -91,10 +91,10 @@ impl RingView {
         // A lone `two_node` founder can commit nothing, and has waived what the wait is for.
         let lone_founder = voter_set.is_two_node() && (ring.members.len() == 1 || self.count.entitled);
         // Until a force has committed, its members may yet go back to the old record, and to lower terms. A node
-        // that has quorum already keeps it.
+        // that has both quorum and the forced record, as the survivor of a pair does, keeps its quorum.
         let replica = &electorate.replica;
-        let force_stands =
-            self.count.entitled || replica.committed_epoch() >= replica.version().epoch.max(self.verdict.version.epoch);
+        let known_epoch = if self.count.entitled { replica.version().epoch } else { replica.committed_epoch() };
+        let force_stands = known_epoch >= replica.version().epoch.max(self.verdict.version.epoch);
         self.count = Count {
             expected_votes: voter_set.expected_votes(),
             total_votes: if rules.founded || voter_set.listed { named } else { named.max(self.verdict.claimed_votes) },

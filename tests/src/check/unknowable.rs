@@ -4,7 +4,6 @@
 
 use std::collections::BTreeMap;
 
-use quorum::{Obstacle, Report};
 use totem::NodeId;
 
 use super::{Rules, Verdict, fail};
@@ -92,9 +91,8 @@ impl Unknowable {
         if !may_be_founding && self.lost.is_empty() && !cluster.hosts.iter().any(Host::is_twin) {
             return Ok(None);
         }
-        let passes =
-            |report: &Report| matches!(report.obstacle, None | Some(Obstacle::Forming | Obstacle::LeaseLapsed));
-        let rules = publisher.report(cluster.now).filter(passes).and_then(|_| Rules::of(publisher, cluster.now));
+        let passing = publisher.daemon.as_ref().filter(|daemon| daemon.node.ring_passes());
+        let rules = passing.and_then(|_| Rules::of(publisher, cluster.now));
         let Some(rules) = rules else { return Ok(None) };
         let those = |test: &dyn Fn(&Host) -> bool| -> Vec<NodeId> {
             members.iter().filter(|host| test(host)).map(|host| host.node_id()).collect()

@@ -673,7 +673,10 @@ impl<P: Policy> Totem<P> {
     }
 
     fn note_ring(&mut self, now: BootTime, id: NodeId, its_ring: RingId, quorate: bool) {
-        if its_ring.seq > self.acceptor.sequences().committed
+        let committed = self.acceptor.sequences().committed;
+        // This node commits to one ring of each sequence, so another with that sequence lacks it too.
+        let is_rival = its_ring.seq == committed && committed > self.view.ring.id.seq;
+        if (its_ring.seq > committed || (is_rival && !self.acceptor.awaits_install(its_ring)))
             && let Some(position) = self.member_position(id)
         {
             lease::note_left_behind(now, &mut self.promises, position, quorate);
