@@ -175,3 +175,13 @@ fn a_later_ring_that_includes_this_node_voids_nothing() {
     deliver(&mut totem, 3, Message::Ping(Ping { sent: 0, asks: true, seeking: true, multicast: false, status }));
     assert!(totem.held().all(|held| held.until > at(900)));
 }
+
+#[test]
+fn a_rival_ring_with_the_committed_sequence_voids_promises() {
+    let mut totem = quorate_node();
+    deliver(&mut totem, 2, Message::Invite(invite(2, 11, &[1, 2, 3, 4])));
+    deliver(&mut totem, 2, Message::Commit { attempt: 2, seq: RingSeq(11), leader: None });
+    let status = status(ring_id(11, 3), true);
+    deliver(&mut totem, 3, Message::Ping(Ping { sent: 0, asks: false, seeking: true, multicast: false, status }));
+    assert!([1, 2].iter().all(|&position| totem.promises.held(position).until <= at(1)));
+}
