@@ -102,7 +102,11 @@ impl Unknowable {
             let resumes = rules.passes(&those(&|host| has_begun(host) && !self.lost.contains_key(&host.node_id())));
             return if may_be_founding && !resumes { judge_founding(cluster, calm_for, &members) } else { Ok(None) };
         }
-        let behind = |host: &Host| self.is_behind(cluster, host);
+        // A disk may also have been restored to the middle of the founding.
+        let is_half_founded = |host: &Host| !host.disk.is_founded() && host.disk.version() != Version::default();
+        let behind = |host: &Host| {
+            self.is_behind(cluster, host) || (is_half_founded(host) && self.lost.contains_key(&host.node_id()))
+        };
         let intact = |host: &Host| host.disk.is_founded() && !behind(host);
         if those(&behind).is_empty() || (rules.passes(&those(&intact)) && !rules.sides[0].two_node) {
             return Ok(None);
