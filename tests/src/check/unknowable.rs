@@ -98,7 +98,7 @@ impl Unknowable {
             members.iter().filter(|host| test(host)).map(|host| host.node_id()).collect()
         };
         if members.iter().all(|host| !host.disk.is_founded()) && !members.iter().any(|it| self.is_behind(cluster, it)) {
-            let has_begun = |host: &Host| host.disk.version() != Version::default();
+            let has_begun = |host: &Host| host.disk.version() != Version::default() && !host.is_twin();
             let resumes = rules.passes(&those(&|host| has_begun(host) && !self.lost.contains_key(&host.node_id())));
             return if may_be_founding && !resumes { judge_founding(cluster, calm_for, &members) } else { Ok(None) };
         }
