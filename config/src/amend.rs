@@ -81,6 +81,7 @@ fn amend(path: &Path, whole: &str, roster: &Roster) -> Result<(String, Amended),
         wanted.nodes.insert(*id, roster.listed[id].clone());
     }
     wanted.nodes.retain(|id, _| !roster.removed.contains(id));
+    wanted.zones.retain(|(id, _), _| id.is_none_or(|id| wanted.nodes.contains_key(&id)));
 
     match ConfigFile::parse(path, &text) {
         Ok(file) if file.document == wanted => Ok((text, amended)),

@@ -14,6 +14,9 @@ use super::Access;
 pub const DEFAULT_PORT: u16 = 5405;
 const DEFAULT_WINDOW: Duration = Duration::from_secs(10);
 
+/// The interfaces that link-local addresses name, by node (none for `[local]`) and link.
+pub type Zones = BTreeMap<(Option<NodeId>, usize), String>;
+
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Document {
     pub cluster_name: String,
@@ -23,9 +26,12 @@ pub struct Document {
     pub port: Option<u16>,
     pub token_timeout: Option<Duration>,
     pub multicast_group: Option<IpAddr>,
+    /// For each link, as far as it is written.
+    pub link_priority: Vec<u8>,
     pub quorum: QuorumTable,
     pub nodes: BTreeMap<NodeId, NodeSpec>,
     pub local: Option<Local>,
+    pub zones: Zones,
     pub access: Access,
     pub metrics: Option<SocketAddr>,
 }
@@ -174,6 +180,11 @@ impl Document {
             stop_grace: Some(options.stop_grace).filter(|&grace| grace != defaults.stop_grace),
         };
         if settings.listed {
+            let stays = |id, link| {
+                let [old, new] = [&self.nodes, &settings.nodes].map(|nodes| nodes.get(&id)?.addresses.get(link));
+                old == new
+            };
+            self.zones.retain(|&(id, link), _| id.is_some_and(|id| stays(id, link)));
             (self.nodes, self.local) = (settings.nodes.clone(), None);
         }
     }

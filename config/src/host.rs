@@ -5,10 +5,12 @@ use std::net::{IpAddr, ToSocketAddrs};
 use nix::sys::socket::SockaddrStorage;
 
 /// An address of one of the host's interfaces.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Debug)]
 pub struct Interface {
     pub ip: IpAddr,
     pub prefix: u8,
+    /// The interface's name and its number, either of which a zone may give.
+    pub zones: [String; 2],
 }
 
 pub trait Machine: Sync {
@@ -24,7 +26,9 @@ impl Machine for ThisHost {
     fn interfaces(&self) -> nix::Result<Vec<Interface>> {
         let interfaces = nix::ifaddrs::getifaddrs()?.filter_map(|interface| {
             let prefix = left_aligned(ip_of(&interface.netmask?)?).leading_ones() as u8;
-            Some(Interface { ip: ip_of(&interface.address?)?, prefix })
+            let address = interface.address?;
+            let number = address.as_sockaddr_in6().map_or(0, |v6| v6.scope_id());
+            Some(Interface { ip: ip_of(&address)?, prefix, zones: [interface.interface_name, number.to_string()] })
         });
         Ok(interfaces.collect())
     }

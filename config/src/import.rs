@@ -12,6 +12,7 @@ use std::time::Duration;
 pub(crate) use syntax::is_corosync_conf;
 
 use crate::diagnostic::{Problem, Source};
+use crate::host::{Machine, ThisHost};
 use crate::read::{self, Places};
 use crate::{Access, Diagnostic, Document, Error, check_name};
 use syntax::Conf;
@@ -25,13 +26,14 @@ pub struct Import {
     pub corosync_stall: Duration,
     pub(crate) places: Places,
     pub(crate) keys: Vec<(String, String)>,
+    pub(crate) links: Vec<u8>,
 }
 
 impl Import {
     /// A file that says too little to run on is still imported, with a note on what to add.
     pub fn read(path: &Path) -> Result<Self, Error> {
         let source = Source::read(path)?;
-        let mut import = Self::from_source(&source)?;
+        let mut import = Self::from_source(&source, &ThisHost)?;
         match source.cross_check(&import.document, &import.places) {
             Ok(warnings) => import.notes.extend(warnings),
             Err(Error(fault)) => {
@@ -42,10 +44,10 @@ impl Import {
         Ok(import)
     }
 
-    pub(crate) fn from_source(source: &Source) -> Result<Self, Error> {
+    pub(crate) fn from_source(source: &Source, machine: &dyn Machine) -> Result<Self, Error> {
         let error = |problem| source.error(problem);
         let conf = Conf::parse(&source.text).map_err(error)?;
-        let translation = translate::translate(&conf).map_err(error)?;
+        let translation = translate::translate(&conf, machine).map_err(error)?;
         let (mut document, places) = read::document(&translation.tree).map_err(error)?;
         grant(&conf, &mut document.access).map_err(error)?;
         let notes = translation.notes.into_iter().chain(dropped::notes(&conf));
@@ -57,7 +59,7 @@ impl Import {
         }
         let public = conf.entries.iter().filter(|entry| entry.path != "totem.key");
         let keys = public.map(|entry| (entry.path.clone(), entry.value.clone())).collect();
-        Ok(Self { document, notes, corosync_stall: translation.stall, places, keys })
+        Ok(Self { document, notes, corosync_stall: translation.stall, places, keys, links: translation.links })
     }
 }
 

@@ -11,6 +11,7 @@ mod document;
 mod host;
 mod import;
 pub mod key;
+mod links;
 mod locate;
 mod read;
 mod syntax;
@@ -31,6 +32,7 @@ pub use amend::{Amended, Roster, amend_file};
 pub use diagnostic::{Diagnostic, Error};
 pub use document::{DEFAULT_PORT, Document, Local, LocalAddress, QuorumTable, Transport, id_from_address};
 pub use import::Import;
+pub use links::OwnLink;
 pub use locate::{Identity, Located};
 pub use value::{check_name, format_duration, parse_address, parse_duration};
 
@@ -47,6 +49,8 @@ pub struct ConfigFile {
     pub warnings: Vec<Diagnostic>,
     /// Of a corosync.conf: each key but the secret, with its value as written.
     pub corosync_keys: Vec<(String, String)>,
+    /// Of a corosync.conf: the number that it gives each link.
+    pub corosync_links: Vec<u8>,
 }
 
 impl ConfigFile {
@@ -61,8 +65,10 @@ impl ConfigFile {
     }
 
     fn from_source(source: &Source) -> Result<Self, Error> {
+        let mut corosync_links = Vec::new();
         let (document, places, mut warnings, corosync_keys) = if import::is_corosync_conf(&source.text) {
-            let mut import = Import::from_source(source)?;
+            let mut import = Import::from_source(source, &host::ThisHost)?;
+            corosync_links = import.links;
             import.document.key_file.get_or_insert_with(|| "authkey".into());
             (import.document, import.places, import.notes, import.keys)
         } else {
@@ -71,7 +77,7 @@ impl ConfigFile {
             (document, places, Vec::new(), Vec::new())
         };
         warnings.extend(source.cross_check(&document, &places)?);
-        Ok(Self { path: source.path.clone(), document, warnings, corosync_keys })
+        Ok(Self { path: source.path.clone(), document, warnings, corosync_keys, corosync_links })
     }
 
     /// A relative `key_file` starts from the config's folder.

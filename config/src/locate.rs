@@ -78,10 +78,10 @@ fn is_short_form(a: &str, b: &str) -> bool {
 }
 
 /// The one node that passes `test`, if any does.
-fn only(
-    document: &Document,
+fn only<'a>(
+    document: &'a Document,
     by: &'static str,
-    test: impl Fn(NodeId, &NodeSpec) -> bool,
+    test: impl Fn(NodeId, &'a NodeSpec) -> bool,
 ) -> Option<Result<Located, Problem>> {
     let ids: Vec<NodeId> = document.nodes.iter().filter(|(id, node)| test(**id, node)).map(|(id, _)| *id).collect();
     match ids[..] {
@@ -95,7 +95,8 @@ fn only(
 }
 
 fn search(document: &Document, machine: &impl Machine) -> Result<Located, Problem> {
-    let own: BTreeSet<IpAddr> = interfaces(machine)?.iter().map(|interface| interface.ip).collect();
+    let interfaces = interfaces(machine)?;
+    let own: BTreeSet<IpAddr> = interfaces.iter().map(|interface| interface.ip).collect();
     let host_name = machine.host_name().to_lowercase();
     let named = |same: fn(&str, &str) -> bool| {
         only(document, "its host name", |_, node| {
@@ -110,8 +111,13 @@ fn search(document: &Document, machine: &impl Machine) -> Result<Located, Proble
         only(document, "its address", |id, _| has(id, &|ip| !ip.is_loopback() && own.contains(ip)))
             .or_else(|| only(document, "a name that resolves to loopback", |id, _| has(id, &IpAddr::is_loopback)))
     };
-    let is_own = |ip: IpAddr| ip.is_loopback() || own.contains(&ip);
-    only(document, "its address", |_, node| node.addresses.iter().filter_map(literal_ip).any(is_own))
+    let is_own = |id, (link, address)| {
+        literal_ip(address).is_some_and(|ip| match document.zones.get(&(Some(id), link)) {
+            Some(zone) => interfaces.iter().any(|interface| interface.ip == ip && interface.zones.contains(zone)),
+            None => ip.is_loopback() || own.contains(&ip),
+        })
+    };
+    only(document, "its address", |id, node| node.addresses.iter().enumerate().any(|link| is_own(id, link)))
         .or_else(|| named(|a, b| a == b))
         .or_else(|| named(is_short_form))
         .or_else(by_resolving)
@@ -187,7 +193,7 @@ mod tests {
     use super::*;
     use crate::ConfigFile;
 
-    /// Its name, and its addresses, each in a /24.
+    /// Its name, and its addresses, each in a /24 on eth0.
     struct Fake(&'static str, &'static [&'static str]);
 
     impl Machine for Fake {
@@ -196,7 +202,7 @@ mod tests {
                 .1
                 .iter()
                 .chain(&["127.0.0.1"])
-                .map(|ip| Interface { ip: ip.parse().unwrap(), prefix: 24 })
+                .map(|ip| Interface { ip: ip.parse().unwrap(), prefix: 24, zones: ["eth0", "2"].map(Into::into) })
                 .collect())
         }
 
@@ -246,6 +252,13 @@ mod tests {
         ] {
             assert_eq!(outcome(LISTED, 0, 0, machine), expected);
         }
+    }
+
+    #[test]
+    fn a_link_local_address_counts_only_on_the_interface_that_it_names() {
+        let nodes = "node = [{ id = 1, addresses = 'fe80::1%eth1' }, { id = 2, addresses = 'fe80::2%eth0' }]";
+        assert_eq!(outcome(nodes, 0, 0, Fake("x", &["fe80::1", "fe80::2"])), "2");
+        assert_eq!(outcome(&nodes.replace("eth1", "2"), 0, 0, Fake("x", &["fe80::1"])), "1");
     }
 
     #[test]

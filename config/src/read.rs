@@ -11,6 +11,8 @@ use quorum::{
 use totem::{MAX_LINKS, MAX_NODES, NodeId};
 
 use super::diagnostic::{Problem, Span};
+use super::document::Zones;
+use super::links::{LOWEST_LINK_PRIORITY, parse_zoned, with_zone};
 use super::tree::{Item, Value, nearest};
 use super::value::{check_name, parse_address, parse_listen, parse_local_address};
 use super::{Access, Document, Local, QuorumTable, Transport};
@@ -33,7 +35,7 @@ pub const QUORUM_KEYS: &[&str] = &[
 ];
 const TABLES: &[(&str, &[&str])] = &[
     ("cluster", &["name", "key_file", "join_only"]),
-    ("totem", &["transport", "port", "token_timeout", "multicast_group"]),
+    ("totem", &["transport", "port", "token_timeout", "multicast_group", "link_priority"]),
     ("quorum", QUORUM_KEYS),
     ("node", &["id", "name", "addresses", "votes", "witness", "priority"]),
     ("local", &["id", "name", "addresses", "votes", "witness", "priority", "clear_node_high_bit"]),
@@ -50,6 +52,7 @@ const COROSYNC_KEYS: &[(&str, &str)] = &[
     ("bindnetaddr", "addresses"),
     ("quorum_votes", "votes"),
     ("mcastport", "port"),
+    ("knet_link_priority", "link_priority"),
     ("mcastaddr", "multicast_group"),
 ];
 
@@ -150,6 +153,7 @@ pub fn document(tree: &[Item]) -> Result<(Document, Places), Problem> {
     let top = Table { name: "", span: None, items: tree }.checked(&names)?;
     let (cluster, totem, access) = (top.table("cluster")?, top.table("totem")?, top.table("access")?);
     let listen_help = r#"write a port such as 9405, for loopback, or an address such as "0.0.0.0:9405""#;
+    let mut zones = Zones::new();
     let mut document = Document {
         cluster_name: name(cluster.require("name", "\"web\"")?)?,
         key_file: cluster.read("key_file", key_file)?.map(Into::into),
@@ -158,9 +162,11 @@ pub fn document(tree: &[Item]) -> Result<(Document, Places), Problem> {
         port: totem.read("port", port)?,
         token_timeout: totem.read("token_timeout", |item| item.duration(MIN_TOKEN_TIMEOUT..=MAX_TOKEN_TIMEOUT))?,
         multicast_group: totem.read("multicast_group", group)?,
+        link_priority: totem.read("link_priority", link_priority)?.unwrap_or_default(),
         quorum: quorum(&top.table("quorum")?)?,
         nodes: BTreeMap::new(),
-        local: top.read("local", |item| local(&Table::open(item)?))?,
+        local: top.read("local", |item| local(&Table::open(item)?, &mut zones))?,
+        zones,
         access: Access {
             users: access.read("users", access_names)?.unwrap_or_default(),
             groups: access.read("groups", access_names)?.unwrap_or_default(),
@@ -209,8 +215,14 @@ pub fn id(item: &Item) -> Result<NodeId, Problem> {
     item.number(1..=u32::MAX).map(|id| NodeId::new(id).expect("the range starts at 1"))
 }
 
-pub fn address(item: &Item) -> Result<Address, Problem> {
-    item.parsed(ADDRESS_HELP, parse_address)
+/// With its zone, if it has one.
+pub fn address(item: &Item) -> Result<(Address, Option<String>), Problem> {
+    item.parsed(ADDRESS_HELP, |text| parse_zoned(text, parse_address))
+}
+
+fn link_priority(item: &Item) -> Result<Vec<u8>, Problem> {
+    let priority = |item: &Item| Ok((item.number(0..=u8::MAX.into())? as u8).max(LOWEST_LINK_PRIORITY));
+    at_most(item, MAX_LINKS, "link priorities")?.iter().map(priority).collect()
 }
 
 fn transport(item: &Item) -> Result<Transport, Problem> {
@@ -283,8 +295,12 @@ fn links<'a>(table: &Table<'a>) -> Result<&'a [Item], Problem> {
     }
 }
 
-fn local(table: &Table<'_>) -> Result<Local, Problem> {
-    let addresses = links(table)?.iter().map(|item| item.parsed(ADDRESS_HELP, parse_local_address));
+fn local(table: &Table<'_>, zones: &mut Zones) -> Result<Local, Problem> {
+    let addresses = links(table)?.iter().enumerate().map(|(link, item)| {
+        let (address, zone) = item.parsed(ADDRESS_HELP, |text| parse_zoned(text, parse_local_address))?;
+        zones.extend(zone.map(|zone| ((None, link), zone)));
+        Ok(address)
+    });
     Ok(Local {
         id: table.read("id", id)?,
         clear_node_high_bit: table.read("clear_node_high_bit", Item::boolean)?.unwrap_or(false),
@@ -323,11 +339,16 @@ fn nodes(list: &[Item], document: &mut Document, places: &mut Places) -> Result<
             let help = || "give each node its own name".to_owned();
             claims.claim(format!("the name {name:?}"), item, &format!("node {id}"), help)?;
         }
-        for item in links(table)? {
-            let address = address(item)?;
+        for (link, item) in links(table)?.iter().enumerate() {
+            let (address, zone) = address(item)?;
             let with_port = Address { port: address.port.or(Some(document.port())), host: address.host.clone() };
             let help = || "give each node its own address or, on one host, its own port".to_owned();
-            claims.claim(format!("the address {with_port}"), item, &owner, help)?;
+            claims.claim(format!("the address {}", with_zone(&with_port, zone.as_ref())), item, &owner, help)?;
+            // A node may have one address on several interfaces, but the record has no zones to tell nodes apart by.
+            if zone.is_some() && !node.addresses.contains(&address) {
+                claims.claim(format!("the address {with_port}"), item, &owner, help)?;
+            }
+            document.zones.extend(zone.map(|zone| ((Some(id), link), zone)));
             node.addresses.push(address);
         }
         places.nodes.extend(table.get("addresses").map(|item| (id, item.span.clone())));

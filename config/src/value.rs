@@ -65,7 +65,7 @@ pub fn parse_address(text: &str) -> Result<Address, String> {
         return Err(format!("{text:?} has a `/`, and only [local] takes a subnet"));
     }
     if text.contains('%') {
-        return Err(format!("{text:?} has a zone, which means nothing to other hosts"));
+        return Err(format!("{text:?} has a zone, which only a config file takes; leave it out here"));
     }
     let (host, port) = split_port(text)?;
     let host = match host.parse::<IpAddr>().map(|ip| ip.to_canonical()) {

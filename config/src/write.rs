@@ -5,6 +5,7 @@ use std::fmt::Display;
 use quorum::{NodeSpec, TieBreaker};
 use totem::NodeId;
 
+use super::links::with_zone;
 use super::{Document, format_duration};
 
 /// A key, and its value in TOML if it is set.
@@ -61,6 +62,7 @@ impl Document {
             ("port", self.port.map(bare)),
             ("token_timeout", self.token_timeout.map(format_duration).map(quoted)),
             ("multicast_group", self.multicast_group.map(quoted)),
+            ("link_priority", list(&self.link_priority, |priority| bare(priority))),
         ];
         let names = |names: &[String]| list(names, |name| quoted(name));
         let access = [
@@ -77,16 +79,20 @@ impl Document {
             table("[metrics]", [("listen", self.metrics.map(quoted))]),
         ];
         for (&id, spec) in &self.nodes {
-            tables.push(Some(node("[[node]]", id, spec)));
+            tables.push(table("[[node]]", node_lines(Some(id), spec, &self.zoned(Some(id), &spec.addresses))));
         }
         if let Some(local) = &self.local {
             let high_bit = ("clear_node_high_bit", unless(local.clear_node_high_bit, false));
             tables.push(table(
                 "[local]",
-                node_lines(local.id, &local.spec, &local.addresses).into_iter().chain([high_bit]),
+                node_lines(local.id, &local.spec, &self.zoned(None, &local.addresses)).into_iter().chain([high_bit]),
             ));
         }
         tables.into_iter().flatten().collect::<Vec<_>>().join("\n")
+    }
+
+    fn zoned(&self, node: Option<NodeId>, addresses: &[impl Display]) -> Vec<String> {
+        addresses.iter().enumerate().map(|(link, address)| with_zone(address, self.zones.get(&(node, link)))).collect()
     }
 
     fn quorum_lines(&self) -> [Line; 10] {

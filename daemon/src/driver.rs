@@ -77,6 +77,7 @@ impl Driver {
         let (mut work, mut alarm) = (Work::default(), Alarm::new()?);
         let mut sources = Sources::new(self.groups.epoll(), &alarm, &self.signals, &self.publisher.port)?;
         sources.replace_sockets(&Sockets::default(), &self.sockets)?;
+        self.node.set_link_priorities(&self.binder.priorities());
         self.resolve_hosts(clock::now());
         let mut woke = clock::now();
         let mut priority = Priority::raise(woke)?;
@@ -172,8 +173,9 @@ impl Driver {
                 self.node.handle_resolved(now, &name, &addresses);
                 self.binder.resolved(name, addresses);
             }
-            Command::Rebind(addresses) => {
-                self.binder.set_addresses(addresses);
+            Command::Rebind(links) => {
+                self.binder.set_links(links);
+                self.node.set_link_priorities(&self.binder.priorities());
                 self.resolve_hosts(now);
             }
             Command::Sockets(sockets) => work.new_sockets = Some(sockets),

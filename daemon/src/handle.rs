@@ -13,7 +13,8 @@ use std::time::Duration;
 
 use arc_swap::ArcSwap;
 use nix::sys::eventfd::{EfdFlags, EventFd};
-use quorum::{Address, Answer, Attr, Exit, Holders, Refusal, RefusalKind, Report, Request, Settings, Status};
+use quorum::{Answer, Attr, Exit, Holders, Refusal, RefusalKind, Report, Request, Settings, Status};
+use quorumd_config::OwnLink;
 use quorumd_ipc::group::Listings;
 use tokio::sync::{mpsc, oneshot};
 use totem::{BootTime, Departure, NodeId};
@@ -45,7 +46,7 @@ pub enum Command {
     /// From the resolver: what a host name stands for now.
     Resolved(String, Vec<IpAddr>),
     /// From a reload: this host's own addresses, one for each link.
-    Rebind(Vec<Address>),
+    Rebind(Vec<OwnLink>),
     /// From the thread that watches the config file: what it says now, or `None` if it is of no use.
     File(Option<Settings>),
     /// From the network thread: the sockets to use from now on.

@@ -10,7 +10,7 @@ use std::net::{SocketAddr, UdpSocket};
 use std::sync::Arc;
 
 pub use batch::Inbox;
-pub use binder::{SocketBinder, own_addresses};
+pub use binder::SocketBinder;
 pub use dns::Resolver;
 use nix::libc;
 use totem::Transmit;

@@ -196,7 +196,7 @@ fn serve(parts: Parts<'_>, listener: UnixListener) -> anyhow::Result<Exit> {
     let node = Node::new(config.clone(), stored, Seed(u64::from_ne_bytes(seed.expose())), clock::now());
     let status = node.status(clock::now());
     let handle::Ends { handle, port, changes, reloads } = handle::open(status.clone())?;
-    let (binder, sockets) = SocketBinder::spawn(&config, {
+    let (binder, sockets) = SocketBinder::spawn(&config, loaded.file.own_links(&config), {
         let handle = handle.clone();
         move |sockets| handle.send_blocking(Command::Sockets(sockets)).is_ok()
     })?;

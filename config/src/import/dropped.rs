@@ -17,7 +17,7 @@ const REASONS: &[(&[&str], &str)] = &[
     (&["totem.token_coefficient"], "`token_timeout` is the same at every cluster size"),
     (
         &["totem.link_mode", "totem.rrp_", "totem.interface.knet_link_priority"],
-        "tokens use every link, and messages the first that works: list the preferred link first",
+        "tokens use every link that the nodes have, and messages the working one with the highest priority",
     ),
     (&["totem.interface.bindnetaddr"], "each host uses its addresses in the node list"),
     (&["totem.interface.mcastaddr"], "only link 0 of the multicast transport has a group"),

@@ -1,7 +1,7 @@
 //! Corosync's keys as ours. Values stay text, for the config's reader to check.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::net::IpAddr;
+use std::net::{IpAddr, Ipv4Addr};
 use std::time::Duration;
 
 use quorum::{Address, Host, MAX_TOKEN_TIMEOUT, MAX_VOTES, MIN_TOKEN_TIMEOUT};
@@ -9,6 +9,8 @@ use totem::MAX_LINKS;
 
 use super::syntax::{Block, Conf, Entry};
 use crate::diagnostic::{Problem, Span};
+use crate::host::Machine;
+use crate::links::{LOWEST_LINK_PRIORITY, with_zone};
 use crate::tree::{Item, Value};
 use crate::{DEFAULT_PORT, format_duration, id_from_address, read};
 
@@ -22,6 +24,8 @@ pub struct Translation {
     pub notes: Vec<Problem>,
     /// How long corosync keeps a stalled node under this file.
     pub stall: Duration,
+    /// The number of each link that is in use.
+    pub links: Vec<u8>,
 }
 
 fn text(key: &str, span: &Span, value: impl ToString) -> Item {
@@ -45,11 +49,12 @@ fn number(entry: Option<&Entry>) -> Result<Option<u64>, Problem> {
     entry.map(|entry| entry.take().number(0..=u32::MAX).map(u64::from)).transpose()
 }
 
-pub fn translate(conf: &Conf) -> Result<Translation, Problem> {
+pub fn translate(conf: &Conf, machine: &dyn Machine) -> Result<Translation, Problem> {
     let Some(totem) = conf.blocks("totem").next() else {
         return Err(Problem::new("there is no `totem` section", "check that this is a corosync.conf"));
     };
-    let mut translator = Translator::new(conf)?;
+    let mut translator = Translator::new(conf, machine)?;
+    let links = translator.links_in_use();
     let mut nodes = translator.nodes()?;
     let (token_timeout, stall) = translator.timeouts(nodes.len())?;
     let multicast = translator.is_multicast(!nodes.is_empty())?;
@@ -60,6 +65,7 @@ pub fn translate(conf: &Conf) -> Result<Translation, Problem> {
         translator.link_entry(0, "mcastport").map(|entry| entry.take_as("port")),
         group.map(|entry| entry.take_as("multicast_group")),
         token_timeout,
+        translator.link_priority(&links),
     ];
     let mut tree = vec![translator.cluster(totem.span), table("totem", totem.span, totem_keys)];
     tree.push(table("quorum", totem.span, translator.quorum()));
@@ -69,11 +75,12 @@ pub fn translate(conf: &Conf) -> Result<Translation, Problem> {
         nodes.extend(translator.witness(&nodes)?);
         tree.push(list("node", nodes));
     }
-    Ok(Translation { tree, notes: translator.notes, stall })
+    Ok(Translation { tree, notes: translator.notes, stall, links })
 }
 
 struct Translator<'a> {
     conf: &'a Conf,
+    machine: &'a dyn Machine,
     /// The `interface` sections, by link number.
     links: BTreeMap<u64, Vec<Block<'a>>>,
     /// The links whose port is not link 0's.
@@ -83,10 +90,10 @@ struct Translator<'a> {
 }
 
 impl<'a> Translator<'a> {
-    fn new(conf: &'a Conf) -> Result<Self, Problem> {
+    fn new(conf: &'a Conf, machine: &'a dyn Machine) -> Result<Self, Problem> {
         let high_bit = conf.get("totem.clear_node_high_bit").map(|entry| entry.take().boolean()).transpose()?;
         let (links, own_ports, notes) = Default::default();
-        let mut this = Self { conf, links, own_ports, clear_high_bit: high_bit.unwrap_or(false), notes };
+        let mut this = Self { conf, machine, links, own_ports, clear_high_bit: high_bit.unwrap_or(false), notes };
         for block in conf.blocks("totem.interface") {
             let written = block.get("linknumber").or_else(|| block.get("ringnumber"));
             let link = written.map(|entry| entry.take().number(0..=MAX_LINKS as u32 - 1)).transpose()?;
@@ -104,6 +111,26 @@ impl<'a> Translator<'a> {
 
     fn link_entry(&self, link: u64, key: &str) -> Option<&'a Entry> {
         self.links.get(&link)?.iter().rev().find_map(|block| block.get(key))
+    }
+
+    fn links_in_use(&self) -> Vec<u8> {
+        let has_list = self.conf.blocks("nodelist.node").next().is_some();
+        let is_used = |&link: &u8| match has_list {
+            true => self.conf.blocks("nodelist.node").any(|node| node.get(&format!("ring{link}_addr")).is_some()),
+            false => self.links.contains_key(&link.into()),
+        };
+        (0..MAX_LINKS as u8).filter(is_used).collect()
+    }
+
+    fn link_priority(&mut self, links: &[u8]) -> Option<Item> {
+        let written: Vec<_> = links.iter().map(|&link| self.link_entry(link.into(), "knet_link_priority")).collect();
+        let span = &written.iter().flatten().next()?.span;
+        let help = "messages take the working link with the highest priority, as before";
+        self.note(span.clone(), "`knet_link_priority` becomes `link_priority`", help);
+        let or_lowest = |entry: &Option<&Entry>| {
+            entry.map_or_else(|| text("link_priority", span, LOWEST_LINK_PRIORITY), Entry::take)
+        };
+        Some(list("link_priority", written.iter().map(or_lowest).collect()))
     }
 
     fn note(&mut self, span: impl Into<Option<Span>>, message: impl Into<String>, help: impl Into<String>) {
@@ -174,9 +201,9 @@ impl<'a> Translator<'a> {
     }
 
     fn address(&self, entry: &Entry, link: u64) -> Result<Item, Problem> {
-        let address = read::address(&entry.take())?;
+        let (address, zone) = read::address(&entry.take())?;
         let port = address.port.or(self.own_ports.get(&link).copied());
-        Ok(text("addresses", &entry.span, Address { port, ..address }))
+        Ok(text("addresses", &entry.span, with_zone(Address { port, ..address }, zone.as_ref())))
     }
 
     fn node(&self, span: &Span, block: Option<Block<'_>>, links: &[(u64, &Entry)]) -> Result<Item, Problem> {
@@ -193,15 +220,29 @@ impl<'a> Translator<'a> {
     }
 
     fn derived_id(&self, entry: &Entry) -> Result<Item, Problem> {
-        let id = match read::address(&entry.take())?.host {
-            Host::Ip(IpAddr::V4(ip)) => id_from_address(ip, self.clear_high_bit),
-            _ => None,
+        let ip = match read::address(&entry.take())?.0.host {
+            Host::Ip(IpAddr::V4(ip)) => Ok(ip),
+            Host::Ip(IpAddr::V6(_)) => Err("one can be derived only from an IPv4 address".to_owned()),
+            Host::Name(name) => self.address_of(&name),
         };
-        id.map(|id| text("id", &entry.span, id)).ok_or_else(|| {
-            let message = "this node has no `nodeid`, and one can be derived only from an IPv4 address";
+        let derive = |ip| id_from_address(ip, self.clear_high_bit).ok_or(format!("{ip} would give it the id 0"));
+        ip.and_then(derive).map(|id| text("id", &entry.span, id)).map_err(|cause| {
             let help = "add the `nodeid` that `corosync-quorumtool -l` shows for it";
-            Problem::new(message, help).at(entry.span.clone())
+            Problem::new(format!("this node has no `nodeid`, and {cause}"), help).at(entry.span.clone())
         })
+    }
+
+    /// Corosync takes the first IPv4 address. Debian's 127.0.1.1 would give a host an id that no other knows it by.
+    fn address_of(&self, name: &str) -> Result<Ipv4Addr, String> {
+        let ipv4 = |ip| if let IpAddr::V4(ip) = ip { Some(ip) } else { None };
+        let first = self.machine.resolve(name).into_iter().filter_map(ipv4).min_by_key(Ipv4Addr::is_loopback);
+        match first {
+            Some(ip) if ip.is_loopback() && self.conf.blocks("nodelist.node").count() > 1 => {
+                Err(format!("{name} resolves only to {ip} here, so other hosts would derive another"))
+            }
+            Some(ip) => Ok(ip),
+            None => Err(format!("{name} resolves to no IPv4 address to derive one from")),
+        }
     }
 
     fn nodes(&mut self) -> Result<Vec<Item>, Problem> {

@@ -3,13 +3,12 @@
 use std::io;
 use std::sync::Arc;
 
-use quorum::{Address, Answer, Config, Refusal, RefusalKind, Reply, Request};
-use quorumd_config::{ConfigFile, Loaded, Located};
+use quorum::{Answer, Config, Refusal, RefusalKind, Reply, Request};
+use quorumd_config::{ConfigFile, Loaded, Located, OwnLink};
 use tokio::sync::{mpsc, watch};
 use tracing::{info, warn};
 
 use crate::handle::{Command, NodeHandle, Reload};
-use crate::net::own_addresses;
 use crate::os::threads;
 
 pub struct Reloader {
@@ -18,7 +17,7 @@ pub struct Reloader {
     first: Arc<Loaded>,
     loaded: watch::Sender<Arc<Loaded>>,
     /// This host's own, as the sockets have them.
-    addresses: Vec<Address>,
+    links: Vec<OwnLink>,
 }
 
 impl Reloader {
@@ -30,7 +29,7 @@ impl Reloader {
     ) -> io::Result<watch::Receiver<Arc<Loaded>>> {
         let first = Arc::new(first);
         let (loaded, latest) = watch::channel(first.clone());
-        let mut reloader = Self { handle, addresses: own_addresses(&started), started, first, loaded };
+        let mut reloader = Self { handle, links: first.file.own_links(&started), started, first, loaded };
         threads::spawn("reload", move || {
             while let Some(Reload { dry_run, by_signal, answer: asker }) = orders.blocking_recv() {
                 let answer = reloader.reload(dry_run, by_signal);
@@ -70,10 +69,10 @@ impl Reloader {
                 .err()
                 .is_none_or(|refusal| matches!(refusal.kind, RefusalKind::NoQuorum | RefusalKind::Unknown))
         };
-        let addresses = own_addresses(&config);
-        if !dry_run && addresses != self.addresses && is_sound(&ask(true)) {
-            handle.send_blocking(Command::Rebind(addresses.clone()))?;
-            self.addresses = addresses;
+        let links = file.own_links(&config);
+        if !dry_run && links != self.links && is_sound(&ask(true)) {
+            handle.send_blocking(Command::Rebind(links.clone()))?;
+            self.links = links;
         }
         let answer = ask(dry_run);
         let mut notes = self.local_changes(&file, &config);
@@ -117,6 +116,9 @@ impl Reloader {
             changed.map(|(key, _)| format!("{key} takes effect only when this daemon restarts")).collect();
         if self.loaded.borrow().file.document.access != file.document.access {
             lines.push("[access] changes on this host".to_owned());
+        }
+        if self.loaded.borrow().file.document.link_priority != file.document.link_priority {
+            lines.push("link_priority changes on this host".to_owned());
         }
         lines
     }

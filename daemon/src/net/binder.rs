@@ -16,6 +16,7 @@ use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use nix::sys::eventfd::{EfdFlags, EventFd};
 use nix::sys::socket::{self as sys, AddressFamily, MsgFlags, NetlinkAddr, SockFlag, SockProtocol, SockType};
 use quorum::{Address, Config, Host};
+use quorumd_config::OwnLink;
 use tracing::{info, warn};
 
 use super::socket::{self, Interface};
@@ -33,13 +34,19 @@ pub struct SocketBinder {
 }
 
 struct Mailbox {
-    /// The addresses to bind, for each link.
-    wanted: ArcSwap<Vec<Vec<SocketAddr>>>,
+    wanted: ArcSwap<Vec<Wanted>>,
     waker: EventFd,
 }
 
+/// What to bind for one link.
+#[derive(PartialEq)]
+struct Wanted {
+    addresses: Vec<SocketAddr>,
+    zone: Option<String>,
+}
+
 struct Own {
-    addresses: Vec<Address>,
+    links: Vec<OwnLink>,
     port: u16,
     resolved: BTreeMap<String, Vec<IpAddr>>,
 }
@@ -49,9 +56,10 @@ impl SocketBinder {
     /// Later sockets go to `deliver`, until that returns false.
     pub fn spawn(
         config: &Config,
+        links: Vec<OwnLink>,
         deliver: impl Fn(Sockets) -> bool + Send + 'static,
     ) -> anyhow::Result<(Self, Sockets)> {
-        let own = Own { addresses: own_addresses(config), port: config.port, resolved: BTreeMap::new() };
+        let own = Own { links, port: config.port, resolved: BTreeMap::new() };
         let waker = EventFd::from_flags(EfdFlags::EFD_NONBLOCK | EfdFlags::EFD_CLOEXEC)?;
         let mailbox = Arc::new(Mailbox { wanted: ArcSwap::from_pointee(own.wanted()), waker });
         let news = interface_news().context("cannot watch the network interfaces")?;
@@ -71,14 +79,18 @@ impl SocketBinder {
     }
 
     pub fn host_names(&self) -> impl Iterator<Item = String> {
-        self.own.addresses.iter().filter_map(|address| match &address.host {
+        self.own.links.iter().filter_map(|link| match &link.address.host {
             Host::Name(name) => Some(name.clone()),
             Host::Ip(_) => None,
         })
     }
 
-    pub fn set_addresses(&mut self, addresses: Vec<Address>) {
-        self.own.addresses = addresses;
+    pub fn priorities(&self) -> Vec<u8> {
+        self.own.links.iter().map(|link| link.priority).collect()
+    }
+
+    pub fn set_links(&mut self, links: Vec<OwnLink>) {
+        self.own.links = links;
         self.post();
     }
 
@@ -96,12 +108,8 @@ impl SocketBinder {
     }
 }
 
-pub fn own_addresses(config: &Config) -> Vec<Address> {
-    config.settings.nodes.get(&config.id).map(|spec| spec.addresses.clone()).unwrap_or_default()
-}
-
 impl Own {
-    fn wanted(&self) -> Vec<Vec<SocketAddr>> {
+    fn wanted(&self) -> Vec<Wanted> {
         let port = |address: &Address| address.port.unwrap_or(self.port);
         let ips = |address: &Address| match &address.host {
             Host::Ip(ip) => Some(vec![*ip]),
@@ -109,13 +117,15 @@ impl Own {
         };
         // A name that gives only 127.0.1.1 here may be right on the other hosts, so its port is opened on every
         // address. No other link can then bind that port for itself.
-        let vague = self.addresses.iter().filter(|address| ips(address).is_some_and(|ips| ips.is_empty()));
+        let addresses = self.links.iter().map(|link| &link.address);
+        let vague = addresses.filter(|address| ips(address).is_some_and(|ips| ips.is_empty()));
         let open_ports: BTreeSet<u16> = vague.map(port).collect();
-        let of_link = |address| {
+        let of_link = |OwnLink { address, zone, .. }: &OwnLink| {
             let ips = if open_ports.contains(&port(address)) { ANY.to_vec() } else { ips(address).unwrap_or_default() };
-            ips.into_iter().map(|ip| SocketAddr::new(ip, port(address))).collect()
+            let addresses = ips.into_iter().map(|ip| SocketAddr::new(ip, port(address))).collect();
+            Wanted { addresses, zone: zone.clone() }
         };
-        self.addresses.iter().map(of_link).collect()
+        self.links.iter().map(of_link).collect()
     }
 }
 
@@ -144,12 +154,12 @@ impl Bindings {
     }
 
     /// Returns whether the sockets changed.
-    fn refresh(&mut self, wanted: &[Vec<SocketAddr>]) -> bool {
+    fn refresh(&mut self, wanted: &[Wanted]) -> bool {
         let old = self.sockets.clone();
         let reported = std::mem::take(&mut self.failed);
         self.sockets.links.clear();
-        for (link, addresses) in wanted.iter().enumerate() {
-            let mut bound = self.bind_link(link, addresses, &old, &reported);
+        for (link, wanted) in wanted.iter().enumerate() {
+            let mut bound = self.bind_link(link, wanted, &old, &reported);
             if bound.is_empty() {
                 // The old address serves until the new one arrives, unless it is what keeps the new one busy.
                 let in_the_way = |kept: &Bound| {
@@ -165,7 +175,7 @@ impl Bindings {
         if let Some(group) = self.group
             && let Err(cause) = self.join(group)
         {
-            self.fail(group, &cause, &reported);
+            self.fail(group, None, &cause, &reported);
         }
         identities(&old) != identities(&self.sockets)
     }
@@ -174,12 +184,12 @@ impl Bindings {
     fn bind_link(
         &mut self,
         link: usize,
-        addresses: &[SocketAddr],
+        wanted: &Wanted,
         old: &Sockets,
         reported: &BTreeMap<SocketAddr, io::ErrorKind>,
     ) -> Vec<Arc<Bound>> {
         let (mut bound, mut errors) = (Vec::new(), Vec::new());
-        for &address in addresses {
+        for address in wanted.addresses.iter().map(|&address| socket::scoped(address, wanted.zone.as_deref())) {
             match old.links.iter().chain(&self.sockets.links).flatten().find(|open| open.address == address) {
                 Some(open) => bound.push(open.clone()),
                 None => match socket::unicast(address, self.group.is_some()) {
@@ -193,7 +203,7 @@ impl Bindings {
         }
         for (address, cause) in errors {
             if bound.is_empty() || cause.kind() == io::ErrorKind::AddrInUse {
-                self.fail(address, &cause, reported);
+                self.fail(address, wanted.zone.as_deref(), &cause, reported);
             }
         }
         bound
@@ -202,7 +212,7 @@ impl Bindings {
     fn join(&mut self, group: SocketAddr) -> io::Result<()> {
         let mut interfaces = BTreeSet::new();
         for own in self.sockets.links.iter().flatten().filter(|own| own.address.is_ipv4() == group.is_ipv4()) {
-            if let Some(interface) = Interface::of(own.address.ip()) {
+            if let Some(interface) = Interface::of(own.address) {
                 socket::aim(&own.socket, own.address.ip(), interface)?;
                 interfaces.insert(interface);
             }
@@ -219,11 +229,20 @@ impl Bindings {
         Ok(())
     }
 
-    fn fail(&mut self, address: SocketAddr, cause: &io::Error, reported: &BTreeMap<SocketAddr, io::ErrorKind>) {
+    fn fail(
+        &mut self,
+        address: SocketAddr,
+        zone: Option<&str>,
+        cause: &io::Error,
+        reported: &BTreeMap<SocketAddr, io::ErrorKind>,
+    ) {
         self.failed.insert(address, cause.kind());
         match cause.kind() {
             kind if reported.get(&address) == Some(&kind) => {}
-            io::ErrorKind::AddrNotAvailable => warn!("no interface has the address {} yet", address.ip()),
+            io::ErrorKind::AddrNotAvailable => match zone {
+                Some(zone) => warn!("no interface named {zone} has the address {} yet", address.ip()),
+                None => warn!("no interface has the address {} yet", address.ip()),
+            },
             _ => warn!("cannot use UDP {address}: {cause}"),
         }
     }

@@ -21,31 +21,50 @@ pub struct Interface {
 }
 
 impl Interface {
-    pub fn of(ip: IpAddr) -> Option<Self> {
+    pub fn of(address: SocketAddr) -> Option<Self> {
+        match address {
+            SocketAddr::V6(v6) if v6.scope_id() != 0 => Self::find(address.ip(), Some(&v6.scope_id().to_string())),
+            _ => Self::find(address.ip(), None),
+        }
+    }
+
+    /// A zone is an interface's name or its number.
+    fn find(ip: IpAddr, zone: Option<&str>) -> Option<Self> {
         if ip.is_unspecified() {
             return Some(Self { index: 0, loopback: false });
         }
-        let found = nix::ifaddrs::getifaddrs().ok()?.find(|entry| {
+        let mut entries = nix::ifaddrs::getifaddrs().ok()?.filter(|entry| {
             let address = entry.address.as_ref().and_then(batch::plain_address);
             // The loopback interface answers to all of 127/8, though it lists one address.
             address.is_some_and(|listed| listed.ip() == ip || (listed.ip().is_loopback() && ip.is_loopback()))
-        })?;
-        // An IPv4 address may carry a label, such as eth0:1, in place of its interface's name.
-        let name = found.interface_name.split(':').next()?;
-        Some(Self { index: if_nametoindex(name).ok()?, loopback: found.flags.contains(InterfaceFlags::IFF_LOOPBACK) })
+        });
+        entries.find_map(|entry| {
+            // An IPv4 address may carry a label, such as eth0:1, in place of its interface's name.
+            let name = entry.interface_name.split(':').next()?;
+            let (index, loopback) = (if_nametoindex(name).ok()?, entry.flags.contains(InterfaceFlags::IFF_LOOPBACK));
+            zone.is_none_or(|zone| zone == name || zone.parse() == Ok(index)).then_some(Self { index, loopback })
+        })
     }
 }
 
+/// Gives a link-local address the number of the interface that has it now, if any does.
+pub fn scoped(mut address: SocketAddr, zone: Option<&str>) -> SocketAddr {
+    if let SocketAddr::V6(v6) = &mut address
+        && v6.ip().is_unicast_link_local()
+    {
+        v6.set_scope_id(Interface::find((*v6.ip()).into(), zone).map_or(0, |interface| interface.index));
+    }
+    address
+}
+
 /// Fails with `AddrNotAvailable` while this host lacks the address. Once bound, the socket outlives its absence.
-pub fn unicast(mut address: SocketAddr, beside_group: bool) -> io::Result<UdpSocket> {
+pub fn unicast(address: SocketAddr, beside_group: bool) -> io::Result<UdpSocket> {
     let socket = open(address)?;
     batch::forbid_fragments(&socket, address.is_ipv4())?;
     // The wildcard overlaps the group's address. Any other address is ours alone, which shuts out a second daemon.
     socket.set_reuse_address(beside_group && address.ip().is_unspecified())?;
-    if let SocketAddr::V6(v6) = &mut address
-        && v6.ip().is_unicast_link_local()
-    {
-        v6.set_scope_id(Interface::of((*v6.ip()).into()).ok_or(io::ErrorKind::AddrNotAvailable)?.index);
+    if matches!(address, SocketAddr::V6(v6) if v6.ip().is_unicast_link_local() && v6.scope_id() == 0) {
+        return Err(io::ErrorKind::AddrNotAvailable.into());
     }
     socket.bind(&address.into())?;
     Ok(socket.into())

@@ -261,6 +261,11 @@ impl Node {
         });
     }
 
+    /// Messages and log entries take the working link with the highest priority.
+    pub fn set_link_priorities(&mut self, priorities: &[u8]) {
+        self.totem.set_link_priorities(priorities);
+    }
+
     /// A short note for other members' daemons. It may be lost, repeated or late.
     pub fn send_note(&mut self, now: BootTime, to: &[NodeId], note: Vec<u8>) {
         self.input(now, |node| node.totem.send_upper(now, to, Route::AllLinks, Message::Note(note)));

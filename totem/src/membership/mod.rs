@@ -179,6 +179,10 @@ impl<P: Policy> Totem<P> {
         self.discovery.wake(now);
     }
 
+    pub fn set_link_priorities(&mut self, priorities: &[u8]) {
+        self.network.transport.set_link_priorities(priorities);
+    }
+
     pub fn set_keys(&mut self, sealing: &Key, also_accepted: &[&Key]) {
         self.network.transport.set_keys(sealing, also_accepted);
     }
@@ -361,7 +365,7 @@ impl<P: Policy> Totem<P> {
     }
 
     pub fn links(&self, id: NodeId) -> Vec<LinkReport> {
-        sighting::links(self.network.transport.contacts.get(&id), self.order.packet_size(id))
+        sighting::links(&self.network.transport, id, self.order.packet_size(id))
     }
 
     pub fn sighting(&self, now: BootTime, id: NodeId) -> Sighting {

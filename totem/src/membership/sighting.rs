@@ -2,15 +2,19 @@
 
 use super::peers::Peer;
 use crate::timing::Timing;
-use crate::transport::{Contact, Transport};
+use crate::transport::Transport;
 use crate::{BootTime, LinkReport, NodeId, Sighting};
 
-/// `packet_size` is what group messages have found to pass, on the first link that works.
-pub fn links(contact: Option<&Contact>, packet_size: Option<usize>) -> Vec<LinkReport> {
-    let paths = contact.into_iter().flat_map(|contact| &contact.paths);
-    let mut links: Vec<_> = paths.zip(0..).map(|(path, link)| path.report(link)).collect();
-    if let Some((link, size)) = links.iter_mut().find(|link| link.up == Some(true)).zip(packet_size) {
-        link.packet_size = size;
+/// `packet_size` is what group messages have found to pass, on the link that they take.
+pub fn links(transport: &Transport, id: NodeId, packet_size: Option<usize>) -> Vec<LinkReport> {
+    let paths = transport.contacts.get(&id).into_iter().flat_map(|contact| &contact.paths).zip(0..);
+    // A link that was deleted leaves its path behind.
+    let paths = paths.take_while(|(path, link)| *link < transport.links || !path.configured.is_empty());
+    let mut links: Vec<_> = paths.map(|(path, link)| path.report(link)).collect();
+    let is_up = |link: &usize| links.get(*link).is_some_and(|link| link.up == Some(true));
+    let taken = transport.preferred_links().map(usize::from).find(is_up);
+    if let Some((link, size)) = taken.zip(packet_size) {
+        links[link].packet_size = size;
     }
     links
 }

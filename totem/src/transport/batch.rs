@@ -42,9 +42,9 @@ impl Transport {
         !transmit.to.is_empty()
     }
 
-    /// The first link that answers. While none does, each is tried in turn.
+    /// The preferred link of those that answer. While none does, each is tried in turn.
     fn link_to(&self, now: BootTime, node: NodeId) -> u8 {
-        let working = || self.contacts.get(&node)?.working_link(now, self.timing).filter(|link| *link < self.links);
+        let working = || self.working_link(now, self.contacts.get(&node)?);
         if self.links == 1 { 0 } else { working().unwrap_or((self.counter % u64::from(self.links)) as u8) }
     }
 }

@@ -6,6 +6,7 @@ mod path;
 mod session;
 mod window;
 
+use std::cmp::Reverse;
 use std::collections::{BTreeMap, VecDeque};
 use std::net::SocketAddr;
 
@@ -17,7 +18,9 @@ pub use session::{Opened, Origin, Welcome};
 pub use crate::seal::Channel;
 use crate::seal::{HEADER, Header, Realm, SAFE_PACKET, SAFE_PAYLOAD, Sealer, TAG};
 use crate::timing::{REJECTION_REPORT_GAP, Timing};
-use crate::{BootTime, Counters, Incarnation, Key, KeyId, MAX_NODES, NodeId, Rejected, Rejection, Transmit, codec};
+use crate::{
+    BootTime, Counters, Incarnation, Key, KeyId, MAX_LINKS, MAX_NODES, NodeId, Rejected, Rejection, Transmit, codec,
+};
 
 const MAX_CONTACTS: usize = 2 * MAX_NODES;
 /// Past this, packets are dropped as the network might drop them.
@@ -28,7 +31,7 @@ const MAX_SPARES: usize = 16;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Route {
     AllLinks,
-    /// The first that answers; all if none does.
+    /// The preferred one of those that answer; all if none does.
     Working,
     Link(u8),
 }
@@ -54,10 +57,6 @@ impl Contact {
         }
         &mut self.paths[link]
     }
-
-    pub fn working_link(&self, now: BootTime, timing: Timing) -> Option<u8> {
-        self.paths.iter().position(|path| path.works(now, timing)).map(|link| link as u8)
-    }
 }
 
 pub struct Transport {
@@ -71,6 +70,8 @@ pub struct Transport {
     pub other_key_in_use: Option<KeyId>,
     counter: u64,
     pub links: u8,
+    /// Every link number, the preferred one first.
+    preference: [u8; MAX_LINKS],
     pub multicast: Option<SocketAddr>,
     pub timing: Timing,
     pub contacts: BTreeMap<NodeId, Contact>,
@@ -98,6 +99,7 @@ impl Transport {
             other_key_in_use: None,
             counter: 0,
             links: 1,
+            preference: std::array::from_fn(|link| link as u8),
             multicast: None,
             timing,
             contacts: BTreeMap::new(),
@@ -139,6 +141,21 @@ impl Transport {
                 contact.path(link as u8).configured = configured;
             }
         }
+    }
+
+    /// The highest priority is preferred, and then the first link.
+    pub fn set_link_priorities(&mut self, priorities: &[u8]) {
+        self.preference.sort_by_key(|&link| (Reverse(priorities.get(usize::from(link))), link));
+    }
+
+    /// This node's links, the preferred one first.
+    pub fn preferred_links(&self) -> impl Iterator<Item = u8> {
+        self.preference.into_iter().filter(|link| *link < self.links)
+    }
+
+    fn working_link(&self, now: BootTime, contact: &Contact) -> Option<u8> {
+        let works = |link: &u8| contact.paths.get(usize::from(*link)).is_some_and(|path| path.works(now, self.timing));
+        self.preferred_links().find(works)
     }
 
     /// Sends one message to each of some nodes, sealed once for each link.
@@ -198,7 +215,7 @@ impl Transport {
             let mut unlocated = false;
             for node in to {
                 let contact = self.contacts.get(node);
-                let working = || contact.and_then(|contact| contact.working_link(now, self.timing));
+                let working = || contact.and_then(|contact| self.working_link(now, contact));
                 if route == Route::Working && working().is_some_and(|working| working != link) {
                     continue;
                 }
