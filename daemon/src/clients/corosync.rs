@@ -46,7 +46,6 @@ struct Listener {
 /// What the map was last derived from.
 struct Basis {
     facts: Rc<Facts>,
-    loaded: Arc<Loaded>,
     at: Instant,
 }
 
@@ -155,17 +154,17 @@ impl Service {
     async fn facts(&self, max_age: Duration) -> Result<Rc<Facts>, Refused> {
         let mut basis = self.basis.lock().await;
         let loaded = self.config.borrow().clone();
-        let reloaded = basis.as_ref().is_some_and(|basis| !Arc::ptr_eq(&basis.loaded, &loaded));
+        let reloaded = basis.as_ref().is_some_and(|basis| !Arc::ptr_eq(&basis.facts.loaded, &loaded));
         if let Some(basis) = basis.as_ref().filter(|it| !self.stale.get() && !reloaded && it.at.elapsed() < max_age) {
             return Ok(basis.facts.clone());
         }
         // Until this is done there is no basis, in case the client that asked goes away meanwhile.
         *basis = None;
         self.stale.set(false);
-        let facts = Rc::new(Facts::gather(&self.handle).await?);
-        let keys = keys::derive(&facts, &loaded, &self.joins.borrow());
+        let facts = Rc::new(Facts::gather(&self.handle, loaded).await?);
+        let keys = keys::derive(&facts, &self.joins.borrow());
         self.tell_changes(self.map.borrow_mut().derive(keys, reloaded));
-        *basis = Some(Basis { facts: facts.clone(), loaded, at: Instant::now() });
+        *basis = Some(Basis { facts: facts.clone(), at: Instant::now() });
         Ok(facts)
     }
 

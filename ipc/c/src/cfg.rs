@@ -169,7 +169,8 @@ export!(
         let (node, facts) = daemon.node(node)?;
         let transport: Option<Value> = daemon.ask(Ask::Get { key: "totem.transport".into() })?;
         let knet = transport.is_none_or(|transport| transport == Value::text("knet"));
-        let links = std::array::from_fn(|link| LinkStatus::new(facts.links.get(link), knet));
+        let numbered = |number| facts.links.iter().find(|link| usize::from(link.number) == number);
+        let links = std::array::from_fn(|number| LinkStatus::new(numbered(number), knet));
         put(
             status,
             NodeStatus { version, node, reachable: facts.links.iter().any(|link| link.up), unused: [0; _], links },
@@ -188,16 +189,16 @@ export!(
         let (me, own) = daemon.node(0)?;
         let nodes: Vec<_> =
             daemon.ask::<Vec<u32>>(Ask::Seen)?.into_iter().filter_map(|id| daemon.node(id).ok()).collect();
-        let status = |link: usize| {
-            let marks = nodes.iter().map(|(id, facts)| match facts.links.get(link) {
+        let status = |own: &LinkFacts| {
+            let marks = nodes.iter().map(|(id, facts)| match facts.links.iter().find(|it| it.number == own.number) {
                 _ if *id == me => 'n',
                 Some(LinkFacts { up: true, .. }) => '3',
                 _ => '1',
             });
             marks.collect()
         };
-        names.write(malloc_texts(own.links.iter().zip(0..).map(|(link, n)| format!("{n} {}", ip_text(link.from))))?);
-        statuses.write(malloc_texts((0..own.links.len()).map(status))?);
+        names.write(malloc_texts(own.links.iter().map(|link| format!("{} {}", link.number, ip_text(link.from))))?);
+        statuses.write(malloc_texts(own.links.iter().map(status))?);
         put(Some(count), own.links.len() as u32)
     }
 

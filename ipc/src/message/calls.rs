@@ -227,6 +227,8 @@ pub struct NodeFacts {
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct LinkFacts {
+    /// As corosync.conf has it.
+    pub number: u8,
     /// The local node's address on this link.
     pub from: Option<IpAddr>,
     pub to: Option<IpAddr>,

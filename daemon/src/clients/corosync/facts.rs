@@ -1,21 +1,24 @@
 //! The node's report, as corosync's clients are to see it.
 
 use std::net::IpAddr;
+use std::sync::Arc;
 
 use quorum::{Host, NodeReport, Report};
+use quorumd_config::Loaded;
 use quorumd_ipc::corosync::{LinkFacts, NodeFacts};
 
 use crate::handle::{Command, Gone, NodeHandle};
 
 pub struct Facts {
     pub report: Report,
+    pub loaded: Arc<Loaded>,
     /// For each link.
     own_addresses: Vec<Option<IpAddr>>,
 }
 
 impl Facts {
-    pub async fn gather(handle: &NodeHandle) -> Result<Self, Gone> {
-        Ok(Self { own_addresses: handle.ask(Command::OwnAddresses).await?, report: handle.report().await? })
+    pub async fn gather(handle: &NodeHandle, loaded: Arc<Loaded>) -> Result<Self, Gone> {
+        Ok(Self { own_addresses: handle.ask(Command::OwnAddresses).await?, report: handle.report().await?, loaded })
     }
 
     pub fn is_local(&self, node: &NodeReport) -> bool {
@@ -33,7 +36,7 @@ impl Facts {
     pub fn links(&self, node: &NodeReport) -> Vec<LinkFacts> {
         let local = self.is_local(node);
         let count = node.spec.addresses.len().max(if local { self.own_addresses.len() } else { node.links.len() });
-        let link = |index: usize| {
+        let link = |(index, number): (usize, u8)| {
             let (path, from) = (node.links.get(index), self.own_addresses.get(index).copied().flatten());
             let in_use = if local { from } else { path.and_then(|path| path.address).map(|address| address.ip()) };
             let written = node.spec.addresses.get(index).and_then(|address| match address.host {
@@ -41,6 +44,7 @@ impl Facts {
                 Host::Name(_) => None,
             });
             LinkFacts {
+                number,
                 from,
                 to: in_use.or(written),
                 // Two members that do not represent their ring may never have tried the paths between them.
@@ -48,7 +52,7 @@ impl Facts {
                 packet_size: path.map_or(0, |path| path.packet_size as u32),
             }
         };
-        (0..count).map(link).collect()
+        self.loaded.file.link_numbers(node.id, &node.spec.addresses, count).into_iter().enumerate().map(link).collect()
     }
 
     pub fn node(&self, id: u32) -> Option<NodeFacts> {
