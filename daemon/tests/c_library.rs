@@ -2,15 +2,20 @@
 
 pub mod common;
 
+use std::ffi::CStr;
 use std::mem::MaybeUninit;
 use std::os::fd::BorrowedFd;
-use std::process::Command;
+use std::process::{Command, Stdio};
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::time::{Duration, Instant};
 use std::{env, slice, thread};
 
 use common::{Cluster, PATIENCE, eventually};
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
-use nix::sys::signal::Signal;
+use nix::sys::pthread::{pthread_kill, pthread_self};
+use nix::sys::signal::{SigHandler, Signal, signal};
 use quorumd_corosync::abi::{Context, Handle, Out};
 use quorumd_corosync::code::Code;
 use quorumd_corosync::{cfg::*, cmap::*, cpg::*, quorum::*, votequorum::*};
@@ -170,15 +175,14 @@ fn a_member_that_joins_again_misses_nothing() {
     extern "C" fn on_message(_: Handle, _: &Name, _: u32, _: u32, data: *mut u8, len: usize) {
         hear(format!("{} at {}", items(data, len).escape_ascii(), data.addr() % 8));
     }
-    type List = *const quorumd_corosync::cpg::Address;
     extern "C" fn on_change(
         _: Handle,
         _: &Name,
-        _: List,
+        _: Addresses,
         members: usize,
-        _: List,
+        _: Addresses,
         left: usize,
-        _: List,
+        _: Addresses,
         joined: usize,
     ) {
         hear(format!("{members} -{left} +{joined}"));
@@ -186,7 +190,7 @@ fn a_member_that_joins_again_misses_nothing() {
     let (_cluster, _turn) = on_first_node(|| Cluster::running(1));
     let callbacks = quorumd_corosync::cpg::Callbacks { message: Some(on_message), change: Some(on_change) };
     let (cpg, name) = (get(|out| cpg_initialize(out, Some(&callbacks))), Name::new(b"group\0"));
-    let send = |text: &[u8]| cpg_mcast_joined(cpg, 2, [Part { base: text.into(), len: text.len() }][..].into(), 1);
+    let send = |text: &[u8]| send(cpg, text);
     assert_eq!(
         [send(b"early"), cpg_join(cpg, Some(&name)), cpg_join(cpg, Some(&name))],
         [Code::NotExist, Code::Ok, Code::Exist]
@@ -199,4 +203,181 @@ fn a_member_that_joins_again_misses_nothing() {
     }
     assert_eq!(heard(), ["1 -0 +1", "one at 0", "two at 0", "0 -1 +0", "1 -0 +1"]);
     assert_eq!((shows(fd, PollTimeout::ZERO), cpg_finalize(cpg)), (PollFlags::empty(), Code::Ok));
+}
+
+type Addresses = *const quorumd_corosync::cpg::Address;
+
+fn send(cpg: Handle, message: &[u8]) -> Code {
+    cpg_mcast_joined(cpg, 2, [Part { base: message.into(), len: message.len() }][..].into(), 1)
+}
+
+fn join(callbacks: quorumd_corosync::cpg::Callbacks) -> Handle {
+    let cpg = get(|out| cpg_initialize(out, Some(&callbacks)));
+    assert_eq!(cpg_join(cpg, Some(&Name::new(b"group"))), Code::Ok);
+    cpg
+}
+
+#[test]
+fn a_callback_may_send_a_whole_database_and_then_rest() {
+    const MEBIBYTES: usize = 140;
+    extern "C" fn on_message(_: Handle, _: &Name, _: u32, _: u32, data: *mut u8, _: usize) {
+        hear(items(data, 1)[0].to_string());
+    }
+    extern "C" fn on_change(
+        cpg: Handle,
+        _: &Name,
+        _: Addresses,
+        _: usize,
+        _: Addresses,
+        _: usize,
+        _: Addresses,
+        _: usize,
+    ) {
+        for index in 0..MEBIBYTES {
+            let message = vec![index as u8; 1 << 20];
+            while send(cpg, &message) == Code::TryAgain {
+                thread::sleep(Duration::from_millis(5));
+            }
+        }
+        // Longer than the timeout.
+        thread::sleep(Duration::from_millis(1500));
+    }
+    let (_cluster, _turn) = on_first_node(|| Cluster::running(1));
+    let cpg = join(quorumd_corosync::cpg::Callbacks { message: Some(on_message), change: Some(on_change) });
+    (0..=MEBIBYTES).for_each(|_| assert_eq!(cpg_dispatch(cpg, ONE), Code::Ok));
+    assert_eq!(heard(), Vec::from_iter((0..MEBIBYTES).map(|index| index.to_string())));
+    assert_eq!(cpg_finalize(cpg), Code::Ok);
+}
+
+#[test]
+fn a_member_that_never_dispatches_is_disconnected_in_the_end() {
+    let (cluster, _turn) = on_first_node(|| Cluster::running(1));
+    let (cpg, message, mut sent) = (join(Default::default()), vec![0; 1 << 20], 0);
+    while let code @ (Code::Ok | Code::TryAgain) = send(cpg, &message) {
+        sent += usize::from(code == Code::Ok);
+        assert!(sent < 400);
+        thread::sleep(Duration::from_millis(1));
+    }
+    cluster.await_log(1, "disconnecting process");
+    assert_eq!((sent >= 256, cpg_finalize(cpg)), (true, Code::Ok));
+}
+
+/// The test runs itself as the client, which is nearly always inside the library when the signal comes.
+#[test]
+#[allow(unsafe_code)]
+fn a_signal_handler_may_finalize_and_exit() {
+    const AS_CLIENT: &str = "QUORUMD_TEST_CLIENT";
+    static CPG: AtomicU64 = AtomicU64::new(0);
+    extern "C" fn on_signal(_: i32) {
+        cpg_finalize(CPG.load(Relaxed));
+        // SAFETY: it is what the programs that this test stands for do.
+        unsafe { nix::libc::exit(7) }
+    }
+    if let Ok(finalizes) = env::var(AS_CLIENT) {
+        let (cpg, this_thread) = (join(Default::default()), pthread_self());
+        CPG.store(if finalizes == "true" { cpg } else { 0 }, Relaxed);
+        // SAFETY: as above.
+        unsafe { signal(Signal::SIGUSR1, SigHandler::Handler(on_signal)) }.unwrap();
+        thread::spawn(move || {
+            thread::sleep(Duration::from_millis(20));
+            pthread_kill(this_thread, Signal::SIGUSR1)
+        });
+        loop {
+            send(cpg, &[0; 2000]);
+            cpg_dispatch(cpg, NONBLOCKING);
+        }
+    }
+    let (_cluster, _turn) = on_first_node(|| Cluster::running(1));
+    for round in 0..30 {
+        let mut command = Command::new(env::current_exe().unwrap());
+        command.args(["--exact", "a_signal_handler_may_finalize_and_exit"]).stdout(Stdio::null());
+        let mut client = command.env(AS_CLIENT, (round % 2 == 0).to_string()).spawn().unwrap();
+        let deadline = Instant::now() + PATIENCE;
+        while client.try_wait().unwrap().is_none() && Instant::now() < deadline {
+            thread::sleep(Duration::from_millis(5));
+        }
+        client.kill().unwrap();
+        assert_eq!(client.wait().unwrap().code(), Some(7));
+    }
+}
+
+/// Two nodes with these links, on loopback.
+fn corosync_conf(cluster: &Cluster, links: &[u32], more: &str) -> String {
+    let port = |link| format!("interface {{\nlinknumber: {link}\nmcastport: {}\n}}\n", cluster.address(1).port());
+    let node = |id: u32| {
+        let address = |link: &u32| format!("ring{link}_addr: {}\n", cluster.address(10 * link + id).ip());
+        format!("node {{\nnodeid: {id}\n{}}}\n", String::from_iter(links.iter().map(address)))
+    };
+    let totem = format!("cluster_name: test\nkeyfile: ../key\ntoken: 500\n{}{}", port(0), port(1));
+    let quorum = format!("provider: corosync_votequorum\n{more}\n");
+    format!("totem {{\n{totem}}}\nquorum {{\n{quorum}}}\nnodelist {{\n{}{}}}\n", node(1), node(2))
+}
+
+fn pair_with_two_links(more: &str) -> Cluster {
+    let cluster = Cluster::new(2);
+    (1..=2).for_each(|id| cluster.configure(id, &corosync_conf(&cluster, &[0, 1], more)));
+    cluster
+}
+
+fn keys(cmap: Handle, prefix: &CStr) -> Vec<String> {
+    let iterator = get(|out| cmap_iter_init(cmap, prefix.into(), out));
+    let next = || {
+        let mut key = [0; 256];
+        let found = cmap_iter_next(cmap, iterator, key.as_mut_slice().into(), None, None) == Code::Ok;
+        found.then(|| CStr::from_bytes_until_nul(&key).unwrap().to_str().unwrap()[prefix.count_bytes()..].to_owned())
+    };
+    std::iter::from_fn(next).collect()
+}
+
+#[test]
+fn the_runtime_keys_say_what_is_in_force() {
+    let (mut cluster, _turn) = on_first_node(|| pair_with_two_links("two_node: 1"));
+    cluster.start(&[1]);
+    drop(cluster.client(1));
+    let cmap = get(|out| cmap_initialize(out));
+    let times = [c"runtime.config.totem.token", c"runtime.config.totem.consensus"];
+    assert_eq!(times.map(|key| get(|out| cmap_get_uint32(cmap, key.into(), out))), [500, 600]);
+    let waiting = || get(|out| cmap_get_uint8(cmap, c"runtime.votequorum.wait_for_all_status".into(), out));
+    assert_eq!(waiting(), 1);
+    assert_eq!(cmap_set_uint8(cmap, c"quorum.cancel_wait_for_all".into(), 1), Code::Ok);
+    cluster.await_status(1, |status| status.quorate);
+    assert_eq!(waiting(), 0);
+}
+
+#[test]
+fn link_one_keeps_its_number_when_link_zero_goes() {
+    let (mut cluster, _turn) = on_first_node(|| pair_with_two_links(""));
+    cluster.start(&[1, 2]);
+    cluster.await_quorum(&[1, 2]);
+    (1..=2).for_each(|id| cluster.configure(id, &corosync_conf(&cluster, &[1], "")));
+    assert_eq!(corosync_cfg_reload_config(get(|out| corosync_cfg_initialize(out, None))), Code::Ok);
+    let [cmap, stats] = [0, 1].map(|map| get(|out| cmap_initialize_map(out, map)));
+    eventually(|| {
+        let mut links = keys(stats, c"stats.knet.");
+        links.retain(|key| key.ends_with("connected"));
+        (links == ["node1.link1.connected", "node2.link1.connected"]).then_some(()).ok_or(links)
+    });
+    assert_eq!(keys(cmap, c"nodelist.node.1.ring"), ["1_addr"]);
+    cluster.await_quorum(&[1, 2]);
+}
+
+#[test]
+fn the_stats_map_tells_of_links_and_clients() {
+    extern "C" fn on_key(_: Handle, _: Handle, event: i32, key: *const u8, _: NotifyValue, _: NotifyValue, _: Context) {
+        hear(format!("{event} {}", items(key, "stats.ipcs.service2".len()).escape_ascii()));
+    }
+    let (mut cluster, _turn) = on_first_node(|| Cluster::running(2));
+    let (stats, link) = (get(|out| cmap_initialize_map(out, 1)), c"stats.knet.node2.link0.connected");
+    let connected = || get(|out| cmap_get_uint8(stats, link.into(), out));
+    assert_eq!((connected(), cmap_set_uint8(stats, link.into(), 0)), (1, Code::Access));
+    get(|out| cmap_track_add(stats, link.into(), 2, Some(on_key), 0, out));
+    get(|out| cmap_track_add(stats, c"stats.ipcs.".into(), 1 | 4 | 8, Some(on_key), 0, out));
+    assert_eq!(cpg_finalize(join(Default::default())), Code::Ok);
+    cluster.kill(2);
+    let fd = get(|out| cmap_fd_get(stats, out));
+    for _ in 0..3 {
+        assert_eq!((shows(fd, PATIENCE.try_into().unwrap()), cmap_dispatch(stats, ONE)), (PollFlags::POLLIN, Code::Ok));
+    }
+    assert_eq!(heard(), ["4 stats.ipcs.service2", "1 stats.ipcs.service2", "2 stats.knet.node2.li"]);
+    assert_eq!(connected(), 0);
 }

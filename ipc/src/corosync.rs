@@ -13,6 +13,12 @@ pub fn ask<T: DeserializeOwned>(client: &mut Client, ask: Ask) -> Result<T> {
     call(client, Call::Ask(ask))
 }
 
+/// Gives this node's id.
+pub fn introduce(client: &mut Client, service: Service) -> Result<u32> {
+    let process_name = std::fs::read_to_string("/proc/self/comm").unwrap_or_default().trim_end().to_owned();
+    call(client, Call::Introduce { service, pid: std::process::id(), process_name })
+}
+
 fn call<T: DeserializeOwned>(client: &mut Client, call: Call) -> Result<T> {
     Ok(client.call::<Answer<T>>(&Request::Corosync { call })?.ok)
 }

@@ -80,13 +80,15 @@ pub struct Join {
     pub pid: u32,
     #[serde(default)]
     pub announce_ring: bool,
+    #[serde(default)]
+    pub may_lag: bool,
     #[serde(skip)]
     socket: Option<PathBuf>,
 }
 
 impl Join {
     pub fn new(name: impl AsRef<[u8]>) -> Self {
-        Self { name: name.as_ref().into(), pid: std::process::id(), announce_ring: false, socket: None }
+        Self { name: name.as_ref().into(), pid: std::process::id(), announce_ring: false, may_lag: false, socket: None }
     }
 
     /// By default, [`crate::socket_path`].
@@ -103,6 +105,12 @@ impl Join {
     /// Whether an [`Event::Ring`] is to follow the member's own join.
     pub fn announce_ring(self, announce_ring: bool) -> Self {
         Self { announce_ring, ..self }
+    }
+
+    /// For a member that stops receiving now and then, such as to send a large state: the daemon then keeps up to
+    /// 256 MiB for it, while its group goes on.
+    pub fn may_lag(self, may_lag: bool) -> Self {
+        Self { may_lag, ..self }
     }
 
     pub fn open(self) -> Result<Group> {

@@ -5,8 +5,9 @@ mod keys;
 mod map;
 mod orders;
 mod shutdown;
+mod stats;
 
-use std::cell::{Cell, RefCell};
+use std::cell::{Cell, Ref, RefCell};
 use std::collections::BTreeMap;
 use std::rc::Rc;
 use std::sync::Arc;
@@ -14,7 +15,7 @@ use std::time::Duration;
 
 use quorum::Request;
 use quorumd_config::Loaded;
-use quorumd_ipc::corosync::{Ask, KeyChange, Notice, Topic, Value};
+use quorumd_ipc::corosync::{self, Ask, KeyChange, Map as Which, Notice, Topic, Value};
 use quorumd_ipc::{Refusal, RefusalKind};
 use serde_json::json;
 use tokio::sync::{Mutex, Notify, watch};
@@ -29,9 +30,12 @@ use facts::Facts;
 use map::Map;
 use orders::Orders;
 use shutdown::Ballot;
+use stats::Stats;
 
 /// How long a client's many questions, one for each node, share one report.
 const FACTS_KEEP: Duration = Duration::from_millis(100);
+/// No event says that a link has changed, so they are looked at this often while a client tracks the stats map.
+const STATS_GAP: Duration = Duration::from_millis(500);
 const GROUPS_PATIENCE: Duration = Duration::from_millis(300);
 /// `pcs quorum unblock` sets it.
 const UNBLOCK_KEY: &str = "quorum.cancel_wait_for_all";
@@ -53,10 +57,11 @@ pub struct Service {
     handle: NodeHandle,
     config: watch::Receiver<Arc<Loaded>>,
     map: RefCell<Map>,
+    stats: RefCell<Stats>,
     /// The lock keeps two updates in order.
     basis: Mutex<Option<Basis>>,
     stale: Cell<bool>,
-    became_stale: Notify,
+    wake: Notify,
     /// How often each node has joined since this daemon started.
     joins: RefCell<BTreeMap<NodeId, u32>>,
     listeners: RefCell<BTreeMap<u64, Listener>>,
@@ -78,13 +83,27 @@ impl Drop for Listening<'_> {
     }
 }
 
+/// A handle of the library, which is in the stats map until this is dropped.
+pub struct Client<'a> {
+    service: &'a Service,
+    key: String,
+}
+
+impl Drop for Client<'_> {
+    fn drop(&mut self) {
+        let changes = self.service.stats.borrow_mut().remove_client(std::mem::take(&mut self.key));
+        self.service.tell_changes(Which::Stats, changes);
+    }
+}
+
 impl Service {
     pub fn new(handle: NodeHandle, config: watch::Receiver<Arc<Loaded>>) -> Self {
         Self {
             map: RefCell::default(),
+            stats: RefCell::default(),
             basis: Mutex::default(),
             stale: true.into(),
-            became_stale: Notify::new(),
+            wake: Notify::new(),
             joins: RefCell::new(handle.status().0.ring.ids().map(|id| (id, 1)).collect()),
             listeners: RefCell::default(),
             last_listener: 0.into(),
@@ -105,19 +124,23 @@ impl Service {
             _ => return,
         }
         self.stale.set(true);
-        self.became_stale.notify_one();
+        self.wake.notify_one();
     }
 
-    /// Keeps the map current for as long as a client tracks it. Otherwise it is updated only when it is read.
+    /// Keeps each map current for as long as a client tracks it. Otherwise it is updated only when it is read.
     pub async fn run(&self) {
         let mut config = self.config.clone();
+        let is_tracked = |which| !self.listening_to(Topic::Keys(which)).is_empty();
         loop {
             tokio::select! {
-                () = self.became_stale.notified() => {}
+                () = self.wake.notified() => {}
                 Ok(()) = config.changed() => {}
+                () = sleep(STATS_GAP), if is_tracked(Which::Stats) => {}
             }
-            if !self.listening_to(Topic::Keys).is_empty() && self.facts(Duration::MAX).await.is_err() {
-                return;
+            for which in [Which::Main, Which::Stats] {
+                if is_tracked(which) && self.read(which).await.is_err() {
+                    return;
+                }
             }
         }
     }
@@ -127,6 +150,12 @@ impl Service {
         let map = self.map.borrow();
         let granted = |kind, id: &u32| map.get(&format!("uidgid.{kind}.{id}")) == Some(&1u8.into());
         granted("uid", &uid) || gids.iter().any(|gid| granted("gid", gid))
+    }
+
+    pub fn introduce(&self, service: corosync::Service, pid: u32, name: &str) -> Client<'_> {
+        let (key, changes) = self.stats.borrow_mut().add_client(service, pid, name);
+        self.tell_changes(Which::Stats, changes);
+        Client { service: self, key }
     }
 
     pub fn listen(&self, level: Level, tell: impl Fn(&Notice) + 'static) -> Listening<'_> {
@@ -145,8 +174,8 @@ impl Service {
         to.iter().filter_map(|number| listeners.get(number)).for_each(|listener| (listener.tell)(notice));
     }
 
-    fn tell_changes(&self, changes: impl IntoIterator<Item = KeyChange>) {
-        let to = self.listening_to(Topic::Keys);
+    fn tell_changes(&self, which: Which, changes: impl IntoIterator<Item = KeyChange>) {
+        let to = self.listening_to(Topic::Keys(which));
         changes.into_iter().for_each(|change| self.tell(&to, &Notice::Key(change)));
     }
 
@@ -163,13 +192,21 @@ impl Service {
         self.stale.set(false);
         let facts = Rc::new(Facts::gather(&self.handle, loaded).await?);
         let keys = keys::derive(&facts, &self.joins.borrow());
-        self.tell_changes(self.map.borrow_mut().derive(keys, reloaded));
+        self.tell_changes(Which::Main, self.map.borrow_mut().derive(keys, reloaded));
         *basis = Some(Basis { facts: facts.clone(), at: Instant::now() });
         Ok(facts)
     }
 
-    async fn map(&self) -> Result<&RefCell<Map>, Refused> {
-        self.facts(Duration::MAX).await.map(|_| &self.map)
+    /// Brings that map up to date first.
+    async fn read(&self, which: Which) -> Result<Ref<'_, Map>, Refused> {
+        match which {
+            Which::Main => self.facts(Duration::MAX).await.map(|_| self.map.borrow()),
+            Which::Stats => {
+                let facts = self.facts(FACTS_KEEP).await?;
+                self.tell_changes(which, self.stats.borrow_mut().update_links(&facts));
+                Ok(Ref::map(self.stats.borrow(), |stats| &stats.map))
+            }
+        }
     }
 
     /// Tells whether the key was there.
@@ -178,9 +215,10 @@ impl Service {
         key: String,
         edit: impl FnOnce(Option<&Value>) -> Result<Option<Value>, Refusal>,
     ) -> Result<bool, Refused> {
-        let mut map = self.map().await?.borrow_mut();
+        self.facts(Duration::MAX).await?;
+        let mut map = self.map.borrow_mut();
         let existed = map.get(&key).is_some();
-        self.tell_changes(map.write(key, edit)?);
+        self.tell_changes(Which::Main, map.write(key, edit)?);
         Ok(existed)
     }
 
@@ -188,7 +226,8 @@ impl Service {
         Ok(match ask {
             Ask::Hello => json!(self.handle.status().0.node_id.get()),
             Ask::Subscribe { listener, topic } => {
-                let revision = self.map().await?.borrow().revision();
+                let which = if let Some(Topic::Keys(which)) = topic { which } else { Which::Main };
+                let revision = self.read(which).await?.revision();
                 let unknown = || RefusalKind::TooSlow.because("that listener has been disconnected");
                 self.listeners
                     .borrow_mut()
@@ -199,10 +238,11 @@ impl Service {
                 if topic.is_none() {
                     self.ballot.cast(listener, true);
                 }
+                self.wake.notify_one();
                 json!(revision)
             }
-            Ask::Get { key } => json!(self.map().await?.borrow().get(&key)),
-            Ask::Keys { prefix } => json!(self.map().await?.borrow().entries(&prefix)),
+            Ask::Get { map, key } => json!(self.read(map).await?.get(&key)),
+            Ask::Keys { map, prefix } => json!(self.read(map).await?.entries(&prefix)),
             Ask::Set { key, value } if key == UNBLOCK_KEY && value == 1u8.into() => {
                 json!(self.handle.request(Request::Unblock).await.map(drop)?)
             }

@@ -1,6 +1,7 @@
 //! Group members' connections. The protocol thread serves them itself, as two more threads on each message's way would
 //! double its latency; nothing here blocks, and each pass does a bounded amount of work.
 
+mod allowance;
 mod intake;
 mod outflow;
 mod queue;
@@ -19,6 +20,7 @@ use quorumd_ipc::group::{Listing, Listings, Process};
 use quorumd_ipc::{Refusal, RefusalKind};
 use totem::{Action, BootTime, ClientId, Order, Reason, Ring};
 
+use allowance::Allowance;
 use intake::Wait;
 use queue::Queue;
 use reader::Reader;
@@ -34,6 +36,7 @@ struct Client {
     stream: UnixStream,
     reader: Reader,
     queue: Queue,
+    allowance: Allowance,
     state: State,
     /// Whether it is in `Groups::reading`, and whether in `Groups::writing`.
     reading: bool,
@@ -88,6 +91,7 @@ impl Groups {
             stream,
             reader: Reader::default(),
             queue: Queue::default(),
+            allowance: Allowance::new(false),
             state: State::Idle,
             reading: false,
             writing: false,

@@ -23,7 +23,9 @@ impl Level {
             // A holder that has lost its rights must still be able to say that it has stopped.
             Release => Self::Guest,
             AttrGet { .. } | AttrList { .. } | AttrWatch { .. } | AttrSet { .. } | AttrDel { .. } => Self::Program,
-            Group | Hold { .. } | Corosync { call: Call::Listen | Call::OtherEnd } => Self::Program,
+            Group | Hold { .. } | Corosync { call: Call::Listen | Call::OtherEnd | Call::Introduce { .. } } => {
+                Self::Program
+            }
             Corosync { call: Call::Ask(ask) } => Self::needed_to_ask(ask),
             Add { .. } | Remove { .. } | Votes { .. } | ExpectedVotes { .. } | Reload { .. } => Self::Admin,
             Leave | CancelLeave | StepDown | Unblock | Found | RotateKey { .. } => Self::Admin,
@@ -34,7 +36,7 @@ impl Level {
         use Ask::*;
         match ask {
             Hello | Get { .. } | Keys { .. } | Node { .. } | Seen | AwaitGroups => Self::Program,
-            Subscribe { topic: None | Some(Topic::Keys), .. } => Self::Program,
+            Subscribe { topic: None | Some(Topic::Keys(_)), .. } => Self::Program,
             // A cmap key can admit a user.
             Set { .. } | Delete { .. } | Step { .. } => Self::Admin,
             Subscribe { topic: Some(Topic::Shutdown), .. } | Shutdown { .. } | Vote { .. } => Self::Admin,
@@ -55,6 +57,8 @@ impl Level {
 
 #[cfg(test)]
 mod tests {
+    use quorumd_ipc::corosync::Map;
+
     use super::*;
 
     #[test]
@@ -62,7 +66,7 @@ mod tests {
         let may =
             |level: Level, ask| level.check(Level::needed_for(&Request::Corosync { call: Call::Ask(ask) }), 7).is_ok();
         let (key, value) = (String::from("uidgid.uid.7"), 1u8.into());
-        assert!(may(Level::Program, Ask::Get { key: key.clone() }) && !may(Level::Guest, Ask::Hello));
+        assert!(may(Level::Program, Ask::Get { map: Map::Main, key: key.clone() }) && !may(Level::Guest, Ask::Hello));
         assert!(!may(Level::Program, Ask::Set { key, value }));
         assert!(!may(Level::Program, Ask::Kill { id: 1, reason: String::new() }));
     }

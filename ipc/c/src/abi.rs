@@ -23,6 +23,9 @@ macro_rules! export {
         pub extern "C" fn $name($($argument: $type),*) -> $crate::code::Code {
             #[deny(unsafe_code)]
             fn body($($argument: $type),*) -> $crate::code::Result $body
+            if $crate::lock::is_held_by_this_thread() {
+                return $crate::code::Code::Busy;
+            }
             $crate::abi::guard(|| body($($argument),*))
         }
     )*};

@@ -4,7 +4,7 @@ use std::net::IpAddr;
 use std::os::fd::BorrowedFd;
 
 use nix::libc::{AF_INET, AF_INET6, sa_family_t, sockaddr_in, sockaddr_in6};
-use quorumd_ipc::corosync::{Ask, LinkFacts, MAX_REASON, Notice, Topic, Urgency, Value};
+use quorumd_ipc::corosync::{self, Ask, LinkFacts, MAX_REASON, Map, Notice, Topic, Urgency, Value};
 
 use crate::abi::{Handle, Out, Room, Text, given, malloc_copy, put};
 use crate::code::{Code, Result};
@@ -129,7 +129,9 @@ impl Service for Cfg {
 export!(
     fn corosync_cfg_initialize(handle: Out<Handle>, callbacks: Option<&Option<OnShutdown>>) -> Result {
         let on_shutdown = callbacks.copied().flatten();
-        ALL.initialize(handle, 0, || Ok(Cfg { daemon: Daemon::greet()?, on_shutdown, feed: Feed::new() }))
+        ALL.initialize(handle, 0, || {
+            Ok(Cfg { daemon: Daemon::greet(corosync::Service::Cfg)?, on_shutdown, feed: Feed::new() })
+        })
     }
 
     fn corosync_cfg_finalize(handle: Handle) -> Result {
@@ -167,7 +169,7 @@ export!(
             return Err(Code::InvalidParam);
         }
         let (node, facts) = daemon.node(node)?;
-        let transport: Option<Value> = daemon.ask(Ask::Get { key: "totem.transport".into() })?;
+        let transport: Option<Value> = daemon.ask(Ask::Get { map: Map::Main, key: "totem.transport".into() })?;
         let knet = transport.is_none_or(|transport| transport == Value::text("knet"));
         let numbered = |number| facts.links.iter().find(|link| usize::from(link.number) == number);
         let links = std::array::from_fn(|number| LinkStatus::new(numbered(number), knet));

@@ -4,7 +4,9 @@ use std::os::fd::BorrowedFd;
 use std::sync::Arc;
 use std::{ptr, vec};
 
-use quorumd_ipc::corosync::{Ask, Entry, KeyChange, Kind, MAX_KEY, MAX_VALUE, Notice, Number, Topic, Value, is_key};
+use quorumd_ipc::corosync::{
+    self, Ask, Entry, KeyChange, Kind, MAX_KEY, MAX_VALUE, Map, Notice, Number, Topic, Value, is_key,
+};
 
 use crate::abi::{Aligned, Context, Handle, Items, Length, Out, Room, Text, given, malloc_copy, put};
 use crate::code::{Code, Result};
@@ -13,6 +15,7 @@ use crate::feed::{Feed, Running};
 use crate::handle::{Instances, Service, Table};
 
 const MAP_STATS: u32 = 1;
+const CLEAR_STATS: &str = "stats.clear.";
 const TRACK_DELETE: i32 = 1;
 const TRACK_MODIFY: i32 = 2;
 const TRACK_ADD: i32 = 4;
@@ -57,6 +60,7 @@ type Event = (Handle, Arc<KeyChange>);
 
 struct Cmap {
     daemon: Daemon,
+    map: Map,
     iterators: Table<vec::IntoIter<Entry>>,
     tracks: Arc<Table<Track>>,
     feed: Feed<Event, u64>,
@@ -110,17 +114,26 @@ fn key_name(key: Text) -> Result<String> {
 }
 
 fn get(handle: Handle, key: Text) -> Result<Value> {
-    ALL.get(handle)?.daemon.ask::<Option<_>>(Ask::Get { key: key_name(key)? })?.ok_or(Code::NotExist)
+    let this = ALL.get(handle)?;
+    this.daemon.ask::<Option<_>>(Ask::Get { map: this.map, key: key_name(key)? })?.ok_or(Code::NotExist)
 }
 
 fn set(handle: Handle, key: Text, value: Value) -> Result {
     let this = ALL.get(handle)?;
     let key = Some(key_name(key)?).filter(|key| is_key(key)).ok_or(Code::NameTooLong)?;
+    if this.map == Map::Stats {
+        // This stats map holds only present states, so there is no count to clear.
+        return if key.starts_with(CLEAR_STATS) { this.daemon.ping() } else { Err(Code::Access) };
+    }
     this.daemon.ask(Ask::Set { key, value: given(Some(value).filter(Value::is_well_formed))? })
 }
 
 fn change_existing(handle: Handle, ask: Ask) -> Result {
-    ALL.get(handle)?.daemon.ask::<bool>(ask)?.then_some(()).ok_or(Code::NotExist)
+    let this = ALL.get(handle)?;
+    if this.map == Map::Stats {
+        return Err(Code::Access);
+    }
+    this.daemon.ask::<bool>(ask)?.then_some(()).ok_or(Code::NotExist)
 }
 
 macro_rules! numbers {
@@ -150,21 +163,22 @@ numbers! {
     f64: cmap_get_double cmap_set_double,
 }
 
-fn initialize(handle: Out<Handle>) -> Result {
+fn initialize(handle: Out<Handle>, map: Map) -> Result {
     ALL.initialize(handle, 0, || {
-        Ok(Cmap { daemon: Daemon::greet()?, iterators: Table::new(), tracks: Table::new().into(), feed: Feed::new() })
+        let daemon = Daemon::greet(corosync::Service::Cmap)?;
+        Ok(Cmap { daemon, map, iterators: Table::new(), tracks: Table::new().into(), feed: Feed::new() })
     })
 }
 
 export!(
     fn cmap_initialize(handle: Out<Handle>) -> Result {
-        initialize(handle)
+        initialize(handle, Map::Main)
     }
 
     fn cmap_initialize_map(handle: Out<Handle>, map: u32) -> Result {
         match map {
-            0 => initialize(handle),
-            MAP_STATS => Err(Code::NotSupported),
+            0 => initialize(handle, Map::Main),
+            MAP_STATS => initialize(handle, Map::Stats),
             _ => Err(Code::NotExist),
         }
     }
@@ -233,7 +247,7 @@ export!(
 
     fn cmap_iter_init(handle: Handle, prefix: Text, iterator: Out<Handle>) -> Result {
         let (this, iterator) = (ALL.get(handle)?, given(iterator)?);
-        let entries: Vec<_> = this.daemon.ask(Ask::Keys { prefix: prefix_name(prefix)? })?;
+        let entries: Vec<_> = this.daemon.ask(Ask::Keys { map: this.map, prefix: prefix_name(prefix)? })?;
         put(Some(iterator), this.iterators.insert(entries.into_iter()))
     }
 
@@ -261,7 +275,8 @@ export!(
         if flags & !(TRACK_ADD | TRACK_DELETE | TRACK_MODIFY | TRACK_PREFIX) != 0 {
             return Err(Code::InvalidParam);
         }
-        let since = this.daemon.ask(Ask::Subscribe { listener: *this.running()?.kept, topic: Some(Topic::Keys) })?;
+        let topic = Some(Topic::Keys(this.map));
+        let since = this.daemon.ask(Ask::Subscribe { listener: *this.running()?.kept, topic })?;
         let flags = if key.is_empty() { flags | TRACK_PREFIX } else { flags };
         put(Some(track), this.tracks.insert(Track { key, flags, since, notify, user_data }))
     }

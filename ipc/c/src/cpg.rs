@@ -6,13 +6,20 @@ mod membership;
 use std::collections::BTreeMap;
 use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, BorrowedFd};
+use std::process;
+use std::sync::atomic::AtomicU32;
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Mutex, Once};
+use std::time::{Duration, Instant};
 
+use quorumd_ipc::corosync;
 use quorumd_ipc::group::{Event, MAX_MESSAGE, MAX_NAME, Process, Reason};
 
 use crate::abi::{Aligned, Context, Handle, Items, Out, Variant, at_exit, given, guard, put, set_by_caller};
 use crate::code::{Code, Result};
-use crate::handle::{Instances, Service, lock};
+use crate::daemon::Daemon;
+use crate::handle::{Instances, Service};
+use crate::lock::{is_held_by_this_thread, lock};
 use crate::tracker::RingId;
 use membership::GroupMembership;
 
@@ -21,6 +28,9 @@ const DELIVER_INITIAL_TOTEM_CONF: u32 = 1;
 const TYPE_SAFE: u32 = 3;
 /// What corosync gives to messages, and so what clients' casts rely on.
 const ALIGNMENT: usize = 8;
+const FLUSH_PATIENCE: Duration = Duration::from_secs(10);
+/// A lock that an interrupted call holds never comes free.
+const INTERRUPTED_FLUSH_PATIENCE: Duration = Duration::from_millis(100);
 
 #[repr(C)]
 #[derive(Clone, Copy)]
@@ -95,12 +105,16 @@ pub struct Part<'a> {
 
 struct Cpg {
     membership: GroupMembership,
+    /// Keeps this handle in the stats map.
+    _daemon: Daemon,
     model: ModelV1,
     /// From `cpg_zcb_alloc`, by address.
     buffers: Mutex<BTreeMap<usize, Aligned>>,
 }
 
 static ALL: Instances<Cpg> = Instances::new();
+/// The process that last made a handle.
+static INITIALIZED_BY: AtomicU32 = AtomicU32::new(0);
 
 impl Service for Cpg {
     fn fd(&self) -> Result<BorrowedFd<'_>> {
@@ -144,19 +158,32 @@ impl Service for Cpg {
     }
 }
 
+/// Programs send and exit without finalizing, and corosync would have had their messages by then. They may do so from
+/// a signal handler, which may have interrupted `malloc` or this library.
+extern "C" fn flush_all() {
+    let patience = if is_held_by_this_thread() { INTERRUPTED_FLUSH_PATIENCE } else { FLUSH_PATIENCE };
+    guard(|| {
+        // A forked child may have inherited the lock while it was held, and has no use for it unless it initialized.
+        if INITIALIZED_BY.load(Relaxed) == process::id() {
+            let all = ALL.items_before(Instant::now() + patience).ok_or(Code::Busy)?;
+            let own = all.values().filter(|cpg| !cpg.is_inherited());
+            own.for_each(|cpg| cpg.membership.flush_at_exit(Instant::now() + patience));
+        }
+        Ok(())
+    });
+}
+
 fn initialize(handle: Out<Handle>, model: ModelV1, context: Context) -> Result {
-    /// Programs send and exit without finalizing, and corosync would have had their messages by then.
-    extern "C" fn flush_all() {
-        guard(|| {
-            let own: Vec<_> = ALL.items().values().filter(|cpg| !cpg.is_inherited()).cloned().collect();
-            own.iter().for_each(|cpg| cpg.membership.flush());
-            Ok(())
-        });
-    }
     static HOOK: Once = Once::new();
     HOOK.call_once(|| at_exit(flush_all));
+    INITIALIZED_BY.store(process::id(), Relaxed);
     ALL.initialize(handle, context, || {
-        Ok(Cpg { membership: GroupMembership::open()?, model, buffers: Mutex::default() })
+        Ok(Cpg {
+            _daemon: Daemon::greet(corosync::Service::Cpg)?,
+            membership: GroupMembership::open()?,
+            model,
+            buffers: Mutex::default(),
+        })
     })
 }
 

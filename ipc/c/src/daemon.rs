@@ -4,11 +4,11 @@ use std::path::PathBuf;
 use std::sync::Mutex;
 
 use quorumd_ipc::Client;
-use quorumd_ipc::corosync::{self, Ask, NodeFacts};
+use quorumd_ipc::corosync::{self, Ask, NodeFacts, Service};
 use serde::de::DeserializeOwned;
 
 use crate::code::{Code, Result};
-use crate::handle::lock;
+use crate::lock::lock;
 
 pub struct Daemon {
     socket: PathBuf,
@@ -18,10 +18,10 @@ pub struct Daemon {
 
 impl Daemon {
     /// Fails unless this user is admitted.
-    pub fn greet() -> Result<Self> {
+    pub fn greet(service: Service) -> Result<Self> {
         let socket = quorumd_ipc::socket_path();
         let mut client = Client::connect(&socket)?;
-        let node_id = corosync::ask(&mut client, Ask::Hello)?;
+        let node_id = corosync::introduce(&mut client, service)?;
         Ok(Self { socket, client: client.into(), node_id })
     }
 

@@ -19,7 +19,8 @@ use quorumd_ipc::corosync::{self, Listener, Notice};
 use crate::abi::guard;
 use crate::code::{Code, Result};
 use crate::daemon::Daemon;
-use crate::handle::{lock, wait};
+use crate::handle::wait;
+use crate::lock::lock;
 
 /// A client that is this far behind is cut off.
 const MAX_EVENTS: usize = 65_536;

@@ -4,7 +4,8 @@ use std::collections::BTreeMap;
 use std::os::fd::{AsRawFd, BorrowedFd};
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard};
+use std::time::Instant;
 use std::{mem, ops, process};
 
 use nix::errno::Errno;
@@ -12,16 +13,12 @@ use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 
 use crate::abi::{Context, Handle, Out, given, put};
 use crate::code::{Code, Result};
+use crate::lock::{Held, lock};
 
 const DISPATCH_ONE: u32 = 1;
 const DISPATCH_ALL: u32 = 2;
 const DISPATCH_BLOCKING: u32 = 3;
 const DISPATCH_ONE_NONBLOCKING: u32 = 4;
-
-/// A panic fails only the call that it happened in.
-pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
-}
 
 /// Things by their handles. No handle is zero, or used twice in a process.
 pub struct Table<T>(Mutex<BTreeMap<Handle, T>>);
@@ -52,8 +49,12 @@ impl<T> Table<T> {
         item.ok_or(Code::BadHandle)
     }
 
-    pub fn items(&self) -> MutexGuard<'_, BTreeMap<Handle, T>> {
+    pub fn items(&self) -> Held<MutexGuard<'_, BTreeMap<Handle, T>>> {
         lock(&self.0)
+    }
+
+    pub fn items_before(&self, deadline: Instant) -> Option<Held<MutexGuard<'_, BTreeMap<Handle, T>>>> {
+        Held::before(deadline, || self.0.try_lock())
     }
 }
 

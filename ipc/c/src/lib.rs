@@ -11,6 +11,7 @@ pub mod cpg;
 mod daemon;
 mod feed;
 mod handle;
+mod lock;
 pub mod quorum;
 mod tracker;
 pub mod votequorum;

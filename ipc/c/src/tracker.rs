@@ -12,7 +12,7 @@ use quorumd_ipc::{Change, Client, Page, Status, Watch, clock};
 use crate::code::{Code, Result};
 use crate::daemon::Daemon;
 use crate::feed::{Feed, Mailbox, Running, Source};
-use crate::handle::lock;
+use crate::lock::lock;
 
 const TRACK_CURRENT: u32 = 1;
 const TRACK_CHANGES: u32 = 2;
@@ -99,7 +99,10 @@ pub struct Tracker {
 
 impl Tracker {
     pub fn open(model: Model) -> Result<Self> {
-        let daemon = Daemon::greet()?;
+        let daemon = Daemon::greet(match model {
+            Model::Votequorum => corosync::Service::Votequorum,
+            _ => corosync::Service::Quorum,
+        })?;
         let page = lock(&daemon.client).page()?;
         Ok(Self { daemon, page, model, feed: Feed::new() })
     }

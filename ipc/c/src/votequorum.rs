@@ -8,7 +8,8 @@ use quorumd_ipc::corosync::Ask;
 
 use crate::abi::{Context, Handle, Out, Text, given};
 use crate::code::{Code, Result};
-use crate::handle::{Instances, Service, lock};
+use crate::handle::{Instances, Service};
+use crate::lock::lock;
 use crate::tracker::{Event, Model, RingId, Tracker};
 
 const MEMBER: u32 = 1;

@@ -103,6 +103,14 @@ impl Group {
         self.connection.insist(Instant::now().checked_add(timeout), || self.try_flush())
     }
 
+    /// Hands the daemon what it takes before the deadline, in a process that is exiting. That may be from a signal
+    /// handler, so this allocates nothing, and blocks on no lock.
+    pub fn flush_at_exit(&self, deadline: Instant) {
+        while !self.connection.outbox.try_flush() && Instant::now() < deadline {
+            std::thread::sleep(Duration::from_micros(200));
+        }
+    }
+
     fn try_flush(&self) -> Result<()> {
         self.connection.outbox.flush().map_err(|error| self.connection.explain(error))
     }

@@ -4,7 +4,7 @@
 use std::io::IoSlice;
 use std::os::fd::AsFd;
 use std::os::unix::net::UnixStream;
-use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError, TryLockError};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
@@ -117,6 +117,17 @@ impl Outbox {
             (false, true) => Err(Error::Closed),
             (false, false) => Err(Error::Full),
         }
+    }
+
+    /// As `flush`, but it never waits for the lock. True once no further try would help.
+    pub fn try_flush(&self) -> bool {
+        let mut state = match self.state.try_lock() {
+            Ok(state) => state,
+            Err(TryLockError::Poisoned(poisoned)) => poisoned.into_inner(),
+            Err(TryLockError::WouldBlock) => return false,
+        };
+        state.write_buffer(&self.stream);
+        state.buffer.is_empty() || state.broken
     }
 
     pub fn wait_for_room(&self, milliseconds: u8) {

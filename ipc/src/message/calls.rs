@@ -17,6 +17,12 @@ pub enum Call {
     OtherEnd,
     /// Answered with a listener's number. From then on the connection only carries that listener's [`Notice`]s.
     Listen,
+    /// A handle's first call, answered with this node's id. The stats map lists it until the connection ends.
+    Introduce {
+        service: Service,
+        pid: u32,
+        process_name: String,
+    },
     Ask(Ask),
 }
 
@@ -32,6 +38,7 @@ pub enum Ask {
     },
     /// Gives an optional [`Value`].
     Get {
+        map: Map,
         key: String,
     },
     Set {
@@ -48,6 +55,7 @@ pub enum Ask {
     },
     /// Gives sorted [`Entry`]s.
     Keys {
+        map: Map,
         prefix: String,
     },
     /// Gives optional [`NodeFacts`].
@@ -86,8 +94,26 @@ pub struct Answer<T> {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Topic {
-    Keys,
+    Keys(Map),
     Shutdown,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Map {
+    Main,
+    Stats,
+}
+
+/// Numbered as in corosync's stats map.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Service {
+    Cmap = 0,
+    Cfg = 1,
+    Cpg = 2,
+    Quorum = 3,
+    Votequorum = 5,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]

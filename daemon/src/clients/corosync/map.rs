@@ -44,7 +44,8 @@ impl Map {
         under.map(|(key, value)| Entry { key: key.clone(), kind: value.kind, len: value.bytes.len() }).collect()
     }
 
-    fn put(&mut self, key: String, new: Option<Value>) -> Option<KeyChange> {
+    /// The daemon's own write.
+    pub fn put(&mut self, key: String, new: Option<Value>) -> Option<KeyChange> {
         if self.get(&key) == new.as_ref() {
             return None;
         }

@@ -9,6 +9,7 @@ use quorumd_ipc::group::{Join, Process};
 use quorumd_ipc::{Refusal, RefusalKind};
 use totem::{Action, ClientId, Order, Reason};
 
+use super::allowance::Allowance;
 use super::reader::{Filled, Front};
 use super::state::{MemberKey, State, Welcome};
 use super::{Groups, Token};
@@ -125,6 +126,7 @@ impl Groups {
         self.members.insert(id, token);
         self.by_key.insert(key.clone(), token);
         self.clients.entry(token).and_modify(|client| {
+            client.allowance = Allowance::new(join.may_lag);
             client.state = State::Member { id, key, welcome: Some(Welcome { announce_ring: join.announce_ring }) };
         });
         Ok(Process { node: order.node().get(), pid: join.pid })

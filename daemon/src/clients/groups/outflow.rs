@@ -10,13 +10,11 @@ use quorumd_ipc::group::Reason as Why;
 use quorumd_ipc::group::frame::{self, Notice};
 use totem::{Action, BootTime, Delivery, GroupEvent, Order, Reason};
 
+use super::allowance;
 use super::queue::Queue;
 use super::state::{State, Welcome};
 use super::{Groups, INPUT, Token, process, processes, ring_notice};
 
-/// A member that is this far behind holds its group back, until it has caught up by `RESUME_AFTER`.
-const HOLD_AT: usize = 8 << 20;
-const RESUME_AFTER: usize = 1 << 20;
 /// What was under way when the senders were told to wait may take it this far.
 const MAX_BEHIND: usize = 1 << 30;
 /// A smaller batch is copied, so that it does not keep a whole block of the log alive.
@@ -43,7 +41,7 @@ impl Groups {
             spent += WRITE_COST + self.write(now, token, order);
         }
         if !self.full.is_empty() {
-            self.check_at = self.check_at.min(now + timeout / 16);
+            self.check_at = self.check_at.min(now + allowance::check_gap(timeout));
         }
     }
 
@@ -89,7 +87,7 @@ impl Groups {
         let Some(client) = self.clients.get_mut(&token) else { return };
         client.queue.push(frames);
         let size = client.queue.size();
-        if !client.blocked || size > MAX_BEHIND || size > HOLD_AT && !self.full.contains(&token) {
+        if !client.blocked || size > MAX_BEHIND || client.allowance.is_exceeded(size) && !self.full.contains(&token) {
             self.schedule_write(token);
         }
     }
@@ -120,12 +118,15 @@ impl Groups {
             self.expel_slow(token, &format!("it fell {} MiB behind its group", size >> 20), order);
         } else {
             let (closing, more) = (client.state.is_closing(), !blocked && !client.queue.is_empty());
-            let changed = match size {
-                HOLD_AT.. => !closing && self.full.insert(token),
-                _ => size < HOLD_AT - RESUME_AFTER && self.full.remove(&token),
+            let stuck_for = client.queue.stuck_since.map_or(Duration::ZERO, |since| now - since);
+            client.allowance.adjust(size, stuck_for, order.timeout());
+            let is_full = client.allowance.is_exceeded(size);
+            let changed = match is_full {
+                true => !closing && self.full.insert(token),
+                false => client.allowance.has_room_again(size) && self.full.remove(&token),
             };
             if let Some(id) = joined.filter(|_| changed) {
-                order.submit(id, Action::Full(size >= HOLD_AT));
+                order.submit(id, Action::Full(is_full));
             }
             if more {
                 self.schedule_write(token);
@@ -138,7 +139,8 @@ impl Groups {
         for token in self.full.clone() {
             // The socket reports room only when it is mostly empty, so a slow reader shows only by trying.
             self.write(now, token, order);
-            let since = self.clients.get(&token).and_then(|client| client.queue.stuck_since);
+            let holds_back = self.clients.get(&token).filter(|_| self.full.contains(&token));
+            let since = holds_back.and_then(|client| client.queue.stuck_since);
             if let Some(stalled) = since.map(|since| now - since).filter(|stalled| *stalled >= timeout * 7 / 8) {
                 let cause = format!("it read nothing for {} ms while its group waited for it", stalled.as_millis());
                 self.expel_slow(token, &cause, order);

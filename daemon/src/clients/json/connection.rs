@@ -17,6 +17,7 @@ use super::inbox::Inbox;
 use super::outbox::Outbox;
 use super::{Server, attrs, changes, corosync};
 use crate::clients::answer::{Refused, line};
+use crate::clients::corosync::Client;
 use crate::clients::level::Level;
 use crate::handle::Command;
 use crate::view;
@@ -34,6 +35,7 @@ struct Connection<'a> {
     /// The protocol thread, or the client itself, has taken the socket over.
     handed_over: bool,
     holder: Option<Holder>,
+    library_client: Option<Client<'a>>,
 }
 
 pub async fn serve(server: Rc<Server>, stream: UnixStream, peer: Peer) {
@@ -51,6 +53,7 @@ pub async fn serve(server: Rc<Server>, stream: UnixStream, peer: Peer) {
         page_sent: false,
         handed_over: false,
         holder: None,
+        library_client: None,
     };
     tokio::select! {
         biased;
@@ -165,7 +168,8 @@ impl<'a> Connection<'a> {
                 self.attr_watch = Some(watch);
             }
             Request::Corosync { call } => {
-                self.handed_over = !corosync::serve(self.server, &self.outbox, call, self.level()).await?;
+                let (level, client) = (self.level(), &mut self.library_client);
+                self.handed_over = !corosync::serve(self.server, &self.outbox, call, level, client).await?;
             }
             Request::Add { node } => self.answer(&changes::add(self.server, node).await?),
             Request::Remove { node } => {

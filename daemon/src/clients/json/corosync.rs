@@ -9,14 +9,26 @@ use quorumd_ipc::corosync::{Answer, Call};
 use super::Server;
 use super::outbox::Outbox;
 use crate::clients::answer::{Refused, line};
+use crate::clients::corosync::Client;
 use crate::clients::level::Level;
 
 /// Returns whether the connection goes on.
-pub async fn serve(server: &Server, outbox: &Rc<Outbox>, call: Call, level: Level) -> Result<bool, Refused> {
+pub async fn serve<'a>(
+    server: &'a Server,
+    outbox: &Rc<Outbox>,
+    call: Call,
+    level: Level,
+    client: &mut Option<Client<'a>>,
+) -> Result<bool, Refused> {
     match call {
         Call::Ask(ask) => {
             server.hub.catch_up().await;
             outbox.answer(line(&Answer { ok: server.corosync.answer(ask, level).await? }));
+            Ok(true)
+        }
+        Call::Introduce { service, pid, process_name } => {
+            *client = Some(server.corosync.introduce(service, pid, &process_name));
+            outbox.answer(line(&Answer { ok: server.handle.status().0.node_id.get() }));
             Ok(true)
         }
         Call::Listen => {

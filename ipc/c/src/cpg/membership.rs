@@ -8,8 +8,8 @@ use std::os::unix::net::UnixStream;
 use std::path::PathBuf;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::{Mutex, PoisonError, RwLock, RwLockReadGuard, RwLockWriteGuard};
-use std::time::Duration;
+use std::sync::{Mutex, RwLock, RwLockReadGuard, RwLockWriteGuard};
+use std::time::{Duration, Instant};
 
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use quorumd_ipc::Error;
@@ -17,11 +17,10 @@ use quorumd_ipc::group::{self, Connection, Event, Group, Join, Listing};
 
 use super::Name;
 use crate::code::{Code, Result};
-use crate::handle::lock;
+use crate::lock::{Held, lock};
 
 /// How long a join waits for the end of the membership before it.
 const LEAVE_PATIENCE: Duration = Duration::from_secs(2);
-const FLUSH_PATIENCE: Duration = Duration::from_secs(10);
 
 enum State {
     Idle(Connection),
@@ -55,12 +54,12 @@ impl GroupMembership {
         })
     }
 
-    fn read(&self) -> RwLockReadGuard<'_, State> {
-        self.state.read().unwrap_or_else(PoisonError::into_inner)
+    fn read(&self) -> Held<RwLockReadGuard<'_, State>> {
+        Held::new(|| self.state.read())
     }
 
-    fn write(&self) -> RwLockWriteGuard<'_, State> {
-        self.state.write().unwrap_or_else(PoisonError::into_inner)
+    fn write(&self) -> Held<RwLockWriteGuard<'_, State>> {
+        Held::new(|| self.state.write())
     }
 
     /// Whether the socket shows one of these now, or has hung up.
@@ -100,7 +99,8 @@ impl GroupMembership {
             State::Member { group, .. } => group.into_connection(),
             State::Closed => return Err(Code::BadHandle),
         };
-        match connection.try_join(Join::new(name).announce_ring(announce_ring)) {
+        // Corosync queues for a client that is busy in a callback, and programs rely on that.
+        match connection.try_join(Join::new(name).announce_ring(announce_ring).may_lag(true)) {
             Ok(group) => *state = State::Member { group, name: Name::new(name).into(), leaving: false },
             Err(failure) => {
                 let (connection, error) = *failure;
@@ -129,10 +129,9 @@ impl GroupMembership {
         sent
     }
 
-    pub fn flush(&self) {
-        if let State::Member { group, .. } = &*self.read() {
-            // The program is exiting, so there is nobody to tell of a failure.
-            let _ = group.flush_timeout(FLUSH_PATIENCE);
+    pub fn flush_at_exit(&self, deadline: Instant) {
+        if let Some(State::Member { group, .. }) = Held::before(deadline, || self.state.try_read()).as_deref() {
+            group.flush_at_exit(deadline);
         }
     }
 
