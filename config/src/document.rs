@@ -25,6 +25,7 @@ pub struct Document {
     pub transport: Transport,
     pub port: Option<u16>,
     pub token_timeout: Option<Duration>,
+    pub full_mesh: bool,
     pub multicast_group: Option<IpAddr>,
     /// For each link, as far as it is written.
     pub link_priority: Vec<u8>,
@@ -160,6 +161,7 @@ impl Document {
             wait_for_all: table.wait_for_all,
             two_node: on(table.two_node),
             allow_downscale: on(table.allow_downscale),
+            full_mesh: self.full_mesh,
         }
     }
 
@@ -167,6 +169,7 @@ impl Document {
     pub fn set_settings(&mut self, settings: &Settings) {
         let (options, defaults) = (&settings.options, Options::default());
         self.token_timeout = Some(options.token_timeout).filter(|&timeout| timeout != defaults.token_timeout);
+        self.full_mesh = options.full_mesh;
         self.quorum = QuorumTable {
             expected_votes: options.expected_votes,
             auto_tie_breaker: options.tie_breaker.is_some().then_some(true),

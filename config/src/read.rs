@@ -35,7 +35,7 @@ pub const QUORUM_KEYS: &[&str] = &[
 ];
 const TABLES: &[(&str, &[&str])] = &[
     ("cluster", &["name", "key_file", "join_only"]),
-    ("totem", &["transport", "port", "token_timeout", "multicast_group", "link_priority"]),
+    ("totem", &["transport", "port", "token_timeout", "full_mesh", "multicast_group", "link_priority"]),
     ("quorum", QUORUM_KEYS),
     ("node", &["id", "name", "addresses", "votes", "witness", "priority"]),
     ("local", &["id", "name", "addresses", "votes", "witness", "priority", "clear_node_high_bit"]),
@@ -161,6 +161,7 @@ pub fn document(tree: &[Item]) -> Result<(Document, Places), Problem> {
         transport: totem.read("transport", transport)?.unwrap_or_default(),
         port: totem.read("port", port)?,
         token_timeout: totem.read("token_timeout", |item| item.duration(MIN_TOKEN_TIMEOUT..=MAX_TOKEN_TIMEOUT))?,
+        full_mesh: totem.read("full_mesh", Item::boolean)?.unwrap_or(false),
         multicast_group: totem.read("multicast_group", group)?,
         link_priority: totem.read("link_priority", link_priority)?.unwrap_or_default(),
         quorum: quorum(&top.table("quorum")?)?,

@@ -61,6 +61,7 @@ impl Document {
             ("transport", Some(quoted(self.transport))),
             ("port", self.port.map(bare)),
             ("token_timeout", self.token_timeout.map(format_duration).map(quoted)),
+            ("full_mesh", unless(self.full_mesh, false)),
             ("multicast_group", self.multicast_group.map(quoted)),
             ("link_priority", list(&self.link_priority, |priority| bare(priority))),
         ];

@@ -139,6 +139,7 @@ fn options_on(file: &ConfigFile) -> Vec<String> {
         tie_breaker.map(|rule| format!("auto_tie_breaker ({rule})")),
         options.last_man_standing.map(|window| format!("last_man_standing (after {})", format_duration(window))),
         options.allow_downscale.then(|| format!("allow_downscale (down to {floor})")),
+        options.full_mesh.then(|| "full_mesh".to_owned()),
     ];
     on.into_iter().flatten().collect()
 }

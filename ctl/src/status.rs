@@ -66,6 +66,7 @@ fn options(report: &Report) -> String {
         (options.two_node, "two_node"),
         (options.wait_for_all, "wait_for_all"),
         (options.allow_downscale, "allow_downscale"),
+        (options.full_mesh, "full_mesh"),
     ];
     let mut words = vec![time("token_timeout", options.token_timeout_ms)];
     words.extend((options.stop_grace_ms > 0).then(|| time("stop_grace", options.stop_grace_ms)));

@@ -140,6 +140,7 @@ pub fn report(report: Report, now: BootTime, file: &ConfigFile, files: &Files) -
             wait_for_all: report.wait_for_all,
             two_node: report.two_node,
             allow_downscale: options.allow_downscale,
+            full_mesh: options.full_mesh,
         },
         tie_breaker: report.tie_breaker.map(NodeId::get),
         empty_seats: report.empty_seats,

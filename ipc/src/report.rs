@@ -111,6 +111,8 @@ pub struct Options {
     pub wait_for_all: bool,
     pub two_node: bool,
     pub allow_downscale: bool,
+    #[serde(default)]
+    pub full_mesh: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]

@@ -72,6 +72,9 @@ pub struct Options {
     pub two_node: bool,
     #[n(7)]
     pub allow_downscale: bool,
+    /// Every two members must reach each other, witnesses aside.
+    #[cbor(n(8), skip_if = "codec::is_default")]
+    pub full_mesh: bool,
 }
 
 impl Default for Options {
@@ -85,6 +88,7 @@ impl Default for Options {
             wait_for_all: None,
             two_node: false,
             allow_downscale: false,
+            full_mesh: false,
         }
     }
 }

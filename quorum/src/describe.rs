@@ -14,7 +14,7 @@ fn or_unset(value: Option<impl ToString>) -> String {
     value.map_or_else(|| "unset".to_owned(), |value| value.to_string())
 }
 
-fn option_values(options: &Options) -> [(&'static str, String); 8] {
+fn option_values(options: &Options) -> [(&'static str, String); 9] {
     let span = |span: Duration| if span.is_zero() { "0s".to_owned() } else { format!("{span:?}") };
     let tie_breaker = match &options.tie_breaker {
         None => "off".to_owned(),
@@ -31,6 +31,7 @@ fn option_values(options: &Options) -> [(&'static str, String); 8] {
         ("wait_for_all", or_unset(options.wait_for_all)),
         ("two_node", options.two_node.to_string()),
         ("allow_downscale", options.allow_downscale.to_string()),
+        ("full_mesh", options.full_mesh.to_string()),
     ]
 }
 

@@ -83,6 +83,7 @@ fn file_terms(voter_set: &VoterSet, join_only: bool, permit: Permit, was_reset: 
         waits_for_all: voter_set.waits_for_all(),
         permit,
         was_reset,
+        listed: voter_set.listed,
     }
 }
 
@@ -309,13 +310,15 @@ impl Policy for Electorate {
 
     fn voter_state(&self, now: BootTime) -> VoterState {
         let rules = self.rules();
+        // A founding must pass the files as they are now, whatever an interrupted one had stored.
+        let recorded = rules.voter_set.voters.get(&self.me).filter(|_| rules.founded);
         VoterState {
             cluster: rules.cluster,
             founded: rules.founded,
             version: self.replica.version(),
             rules: rules.fingerprint,
             fork: rules.forced.last().copied().unwrap_or(0),
-            votes: rules.voter_set.voters.get(&self.me).map_or(self.own_votes, |voter| voter.spec.votes),
+            votes: recorded.map_or(self.own_votes, |voter| voter.spec.votes),
             file: (!rules.founded).then_some(self.file),
             in_restart_wait: now < self.restart_wait_until,
             unblocked: self.unblocked,
@@ -337,6 +340,10 @@ impl Policy for Electorate {
         let rules = self.rules();
         let matters = !rules.founded || (voter_state.cluster == rules.cluster && !rules.counts_on(from));
         self.listening.hear(now, from, (voter_state.founded && matters).then_some(voter_state.version));
+    }
+
+    fn needs_full_mesh(&self) -> bool {
+        self.rules().voter_set.options.full_mesh
     }
 
     fn weight(voter_state: &VoterState) -> u32 {

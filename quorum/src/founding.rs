@@ -3,7 +3,7 @@
 use totem::NodeId;
 
 use crate::voter_set::VoterSet;
-use crate::voter_state::{Ballot, Permit, claimed_votes, is_present};
+use crate::voter_state::{Ballot, FileTerms, MAX_RUNS, Permit, claimed_votes, is_present};
 use crate::{NodeSpec, Obstacle};
 
 pub fn may_found(ballot: &Ballot<'_>) -> bool {
@@ -44,8 +44,10 @@ pub fn obstacle(ballots: &[&Ballot<'_>]) -> Option<Obstacle> {
     // A cluster that exists would include one of these files' nodes, and that one would not be blank.
     let votes = claimed_votes(ballots);
     let has_all = |ballot: &&Ballot<'_>| {
-        ballot.voter_state.file.is_some_and(|file| !file.was_reset && votes >= file.all)
-            && ballot.voter_state.unrecorded.iter().all(|run| run.is_within(ballots))
+        let runs = &ballot.voter_state.unrecorded;
+        let is_complete = |file: FileTerms| (file.listed && runs.len() < MAX_RUNS) || votes >= file.all;
+        ballot.voter_state.file.is_some_and(|file| !file.was_reset && is_complete(file))
+            && runs.iter().all(|run| run.is_within(ballots))
     };
     if !ballots.iter().all(has_all) {
         return Some(Obstacle::NeedsPermit);

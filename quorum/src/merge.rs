@@ -44,7 +44,8 @@ fn combine(chooser: &mut impl Choose, all: [&Settings; 3]) -> Settings {
         last_man_standing,
         wait_for_all,
         two_node,
-        allow_downscale
+        allow_downscale,
+        full_mesh
     );
     let listed = chooser.choose("the node list", None, all.map(|it| &it.listed));
     let ids: BTreeSet<NodeId> = all.iter().flat_map(|it| it.nodes.keys().copied()).collect();

@@ -257,6 +257,8 @@ pub struct NodeReport {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Absence {
     NeverHeard,
+    /// It does not reach this member, and `full_mesh` is on.
+    CutFrom(NodeId),
     /// It has no address, or none of its names resolves.
     NoAddress,
     Stopped {

@@ -10,7 +10,7 @@ use crate::threshold::Threshold;
 use crate::version::RecordVersion;
 
 /// A file with more gaps among its ids is told by its first ids, and by the sum of its votes.
-const MAX_RUNS: usize = 16;
+pub const MAX_RUNS: usize = 16;
 
 pub type Ballot<'a> = totem::Ballot<'a, VoterState>;
 
@@ -136,6 +136,8 @@ pub struct FileTerms {
     /// The host was in a cluster once, so it founds only by a permit.
     #[n(5)]
     pub was_reset: bool,
+    #[n(6)]
+    pub listed: bool,
 }
 
 #[derive(Clone, Debug, Encode, Decode)]

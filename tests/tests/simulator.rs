@@ -22,6 +22,14 @@ fn every_scenario_passes() {
 }
 
 #[test]
+fn every_scenario_of_the_full_mesh_passes_under_more_seeds() {
+    for file in scenario::files(&Path::new(env!("CARGO_MANIFEST_DIR")).join("scenarios/mesh")).unwrap() {
+        let script = fs::read_to_string(&file).unwrap();
+        sweep(&file.display().to_string(), 10, |seed, detail| scenario::play(&script, seed, detail));
+    }
+}
+
+#[test]
 fn a_scenario_that_expects_the_wrong_thing_fails() {
     let outcome = scenario::play("nodes 3\nstart 1\nexpect 1 quorate", 0, Detail::Nothing);
     assert!(outcome.failure.unwrap().text.starts_with("line 3: expect 1 quorate: after 15 s"));

@@ -43,6 +43,8 @@ pub trait Policy: Debug {
     fn voter_state(&self, now: BootTime) -> Self::VoterState;
     /// Called with every voter state that arrives from another node, in whatever order they do.
     fn hear(&mut self, now: BootTime, from: NodeId, voter_state: &Self::VoterState);
+    /// Whether every two members of a ring must reach each other, witnesses aside.
+    fn needs_full_mesh(&self) -> bool;
     fn weight(voter_state: &Self::VoterState) -> u32;
     fn assess(&mut self, now: BootTime, ballots: &[Ballot<'_, Self::VoterState>]) -> Assessment;
     fn choose_leader(&mut self, ballots: &[Ballot<'_, Self::VoterState>]) -> Option<NodeId>;

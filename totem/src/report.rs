@@ -109,13 +109,24 @@ pub struct Rejected {
 /// What this node knows of a node that is not in its ring.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Sighting {
+    /// It answers, but does not reach this member of a ring that must be a full mesh.
+    CutFrom(NodeId),
     NeverHeard,
     NoAddress,
-    Stopped { at: BootTime },
-    Silent { since: BootTime },
+    Stopped {
+        at: BootTime,
+    },
+    Silent {
+        since: BootTime,
+    },
     OneWay,
     Lossy,
-    BackingOff { until: BootTime },
+    BackingOff {
+        until: BootTime,
+    },
     Rejected(Rejection),
-    Reached { representative: NodeId, quorate: bool },
+    Reached {
+        representative: NodeId,
+        quorate: bool,
+    },
 }

@@ -37,6 +37,10 @@ pub const LEAST_RATION: usize = 2;
 pub const MULTICAST_ANSWERS: usize = 12;
 /// Members test their paths to one another, for `status`, with one ping in this many rounds.
 pub const ROUNDS_PER_SURVEY: u32 = 8;
+/// In a full mesh they test every path within this many rounds, so that all cuts are known before one is acted on.
+pub const ROUNDS_PER_MESH_SURVEY: u32 = 4;
+/// How many paths a node surveys at a time, of its sound ones and again of those that fail.
+pub const SURVEY_RATION: usize = 32;
 /// A lease takes three tokens, so a new token sender sends two more without a pause.
 pub const HURRIED_ROUNDS: u8 = 2;
 /// Nothing acknowledges a goodbye, and each that is lost costs T.
@@ -136,6 +140,11 @@ shares_of_t! {
     shun = 3 / 1;
     /// How long it counts against a node that it dropped out.
     drop_memory = 60 / 1;
+
+    /// Three probes. A path that has failed for this long is told to others as cut.
+    cut = 3 / 10;
+    /// The rest of T, for which a full mesh keeps a member that is cut from another.
+    mesh_patience = 7 / 10;
 
     // Discovery.
     /// How soon a node that looks for a ring is probed in return.

@@ -50,6 +50,7 @@ name = "café"
 [totem]
 transport = "unicast"
 token_timeout = "2200ms"
+full_mesh = true
 
 [quorum]
 auto_tie_breaker_node = [3, 1]

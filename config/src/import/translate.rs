@@ -66,6 +66,7 @@ pub fn translate(conf: &Conf, machine: &dyn Machine) -> Result<Translation, Prob
         group.map(|entry| entry.take_as("multicast_group")),
         token_timeout,
         translator.link_priority(&links),
+        Some(text("full_mesh", totem.span, true)),
     ];
     let mut tree = vec![translator.cluster(totem.span), table("totem", totem.span, totem_keys)];
     tree.push(table("quorum", totem.span, translator.quorum()));

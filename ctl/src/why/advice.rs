@@ -73,6 +73,9 @@ fn for_absence(cause: &str, ids: &[u32], report: &Report) -> Option<Step> {
             "quorumctl why",
         ),
         "one_way" => step(format!("On {them}, look for a firewall that drops UDP from this host:"), "nft list ruleset"),
+        "cut_from_member" => {
+            step(format!("On {them}, see which member is silent, and mend that path:"), "quorumctl why")
+        }
         "lossy" | "backing_off" => {
             step(format!("On {them}, look for stalls, and check its network for loss:"), "quorumctl history")
         }

@@ -74,6 +74,10 @@ pub fn absence(absence: Absence, now: BootTime) -> Reason {
         Absence::Stopped { at } => reason("stopped", format!("stopped cleanly {} ago", roughly(now - at))),
         Absence::Silent { since } => reason("silent", format!("silent for {}", roughly(now - since))),
         Absence::OneWay => reason("one_way", "heard one way only: it does not hear this node"),
+        Absence::CutFrom(member) => reason(
+            "cut_from_member",
+            format!("cannot talk to node {member}, and `full_mesh` leaves one of the two out"),
+        ),
         Absence::Lossy => reason("lossy", "loses too many packets"),
         Absence::BackingOff { until } => {
             reason("backing_off", format!("kept dropping out; may return in {}", roughly(until - now)))

@@ -335,6 +335,11 @@ impl Node {
         self.view.passes()
     }
 
+    /// The random id that a founding gives its record; 0 before.
+    pub fn cluster_id(&self) -> u64 {
+        self.view.rules().cluster
+    }
+
     pub fn disk(&self) -> DiskId {
         self.saver.local.disk
     }

@@ -167,7 +167,7 @@ impl Reporter<'_> {
     }
 
     fn absence(&self, id: NodeId) -> Absence {
-        match self.totem.sighting(self.situation.now, id) {
+        match self.totem.sighting(self.situation.now, id, self.electorate) {
             _ if self.view.rules().removed.contains(&id) => Absence::Removed,
             Sighting::NeverHeard => Absence::NeverHeard,
             Sighting::NoAddress => Absence::NoAddress,
@@ -177,6 +177,7 @@ impl Reporter<'_> {
             Sighting::Lossy => Absence::Lossy,
             Sighting::BackingOff { until } => Absence::BackingOff { until },
             Sighting::Rejected(cause) => Absence::Rejected(cause),
+            Sighting::CutFrom(member) => Absence::CutFrom(member),
             Sighting::Reached { representative, quorate } => {
                 let objection =
                     self.totem.voter_state_of(id).and_then(|voter_state| self.electorate.objection_to(id, voter_state));
@@ -234,8 +235,10 @@ impl Reporter<'_> {
         let answers = |at: usize| self.totem.is_answering(self.situation.now, at);
         let works = |at: usize| answers(at) && !sick.contains(&members[at].id);
         let stays = |at: usize| works(at) && !stopped.contains(&members[at].id);
-        // To hand anything on takes a change, which every member must apply and enough of them store.
-        if (0..members.len()).all(answers) && self.view.tally().commits(works) && self.view.rules().next.is_none() {
+        // To hand anything on takes a change, which every member must apply and enough of them store. When several
+        // stop, one may be gone before another has handed on.
+        let can_change = (0..members.len()).all(answers) && self.view.tally().commits(works);
+        if stopped.len() == 1 && can_change && self.view.rules().next.is_none() {
             let voter_set = self.voter_set_after(stopped, Wishes { stopping: true, leaving: false });
             self.view.tally_of([&voter_set]).passes(stays)
         } else {

@@ -41,6 +41,8 @@ def change_setup(setup: Setup, words: list[str]) -> bool:
             setup.links = int(count)
         case ["no-permits"]:
             setup.permits = False
+        case ["full-mesh"]:
+            setup.full_mesh = True
         case ["ipv6"]:
             setup.ipv6 = True
         case ["token", ms]:

@@ -23,6 +23,7 @@ class Setup:
     listed: list[int] | None = None  # the ids in the node list; by default every host
     links: int = 1
     ipv6: bool = False
+    full_mesh: bool = False
     delay_ms: float = 0  # one way, between any two hosts
     token_ms: int | None = None  # None: the daemon's own default
     votes: dict[int, int] = field(default_factory=dict)
@@ -92,6 +93,8 @@ class Quorumd(System):
         lines += ["[totem]", f'transport = "{setup.transport}"']
         if setup.transport == "multicast":
             lines.append(f'multicast_group = "{"ff15::77" if setup.ipv6 else "239.77.0.1"}"')
+        if setup.full_mesh:
+            lines.append("full_mesh = true")
         if setup.token_ms:
             lines.append(f'token_timeout = "{setup.token_ms}ms"')
         lines += ["[quorum]", *(f"{key} = {self._toml(key, value)}" for key, value in setup.quorum.items())]

@@ -8,6 +8,7 @@ mod figures;
 mod leader;
 mod ledger;
 mod linearizable;
+mod mesh;
 mod no_gap;
 mod past;
 mod progress;

@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use quorum::{Obstacle, Request, RequestId};
 use totem::{NodeId, RingSeq};
 
+use super::mesh::meshes;
 use super::past::is_operation;
 use super::{Checker, Past, Rules, Verdict, fail};
 use crate::timeline::{Seconds, describe_status};
@@ -97,7 +98,7 @@ impl NoGap {
 
 /// Where paths fail so that no node reaches all, some ring must leave out a sound node. This one may be it, if a node
 /// that does not reach it reaches as many votes as any that does.
-fn is_outvoted(cluster: &Cluster, id: NodeId) -> bool {
+fn is_outvoted(cluster: &Cluster, past: &Past, id: NodeId) -> bool {
     let Some(rules) = Rules::of(&cluster.hosts[id], cluster.now) else { return false };
     let up = || cluster.hosts.iter().filter(|host| host.is_up());
     let best = |with_it: bool| {
@@ -108,11 +109,20 @@ fn is_outvoted(cluster: &Cluster, id: NodeId) -> bool {
         let votes = |reach: Vec<NodeId>| reach.iter().filter_map(|id| rules.listed.get(id)).sum::<u32>();
         reaches.filter(|reach: &Vec<NodeId>| rules.passes(reach)).map(votes).max()
     };
-    best(false).is_some() && best(false) >= best(true)
+    // The same for a full mesh. Of two members that are cut from each other either may go, even if one loses packets.
+    let ids = Vec::from_iter(up().map(|host| host.id).filter(|_| past.full_mesh));
+    let meshes = meshes(cluster, &ids, |a, b| !cluster.network.is_severed(a, b));
+    let best_mesh = |with_it: bool| {
+        let passing = meshes.iter().filter(|mesh| mesh.contains(&id) == with_it && rules.passes(mesh));
+        passing.map(|mesh| mesh.iter().filter_map(|id| rules.listed.get(id)).sum::<u32>()).max()
+    };
+    [(best(false), best(true)), (best_mesh(false), best_mesh(true))]
+        .iter()
+        .any(|(without, with)| without.is_some() && without >= with)
 }
 
 impl Checker for NoGap {
-    fn acted(&mut self, cluster: &Cluster, _: &Past, action: &Action) {
+    fn acted(&mut self, cluster: &Cluster, past: &Past, action: &Action) {
         if let Action::Resume(_) = action {
             self.untouched = None;
         }
@@ -120,7 +130,8 @@ impl Checker for NoGap {
         if matches!(action, Action::Network(_)) || self.outvoted.values().any(|until| *until == Time::MAX) {
             let dropped_by = cluster.now + 2 * cluster.timeout + cluster.grace;
             self.outvoted.values_mut().for_each(|until| *until = dropped_by.min(*until));
-            self.outvoted.extend(cluster.hosts.ids().filter(|&id| is_outvoted(cluster, id)).map(|id| (id, Time::MAX)));
+            self.outvoted
+                .extend(cluster.hosts.ids().filter(|&id| is_outvoted(cluster, past, id)).map(|id| (id, Time::MAX)));
         }
     }
 
@@ -165,7 +176,7 @@ impl Checker for NoGap {
         if can_represent
             && !is_excused
             && self.outvoted.get(&id).is_none_or(|until| cluster.now > *until)
-            && !is_outvoted(cluster, id)
+            && !is_outvoted(cluster, past, id)
             && Rules::surely_pass(cluster, &survivors)
         {
             let (survivors, status) = (spans(survivors), describe_status(&page.status));

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use quorum::{Event, Request, RequestId, Status};
+use quorum::{Event, Options, Request, RequestId, Status};
 use totem::{Incarnation, NodeId, RingId, RingSeq};
 
 use super::edits::Edits;
@@ -58,6 +58,8 @@ pub struct Past {
     /// As of the last inspection.
     pub quiet: Option<Quiet>,
     two_node: bool,
+    /// Some host's file has had `full_mesh`.
+    pub full_mesh: bool,
 }
 
 /// Whether it may change the voters, the options, the ring or the key.
@@ -90,6 +92,7 @@ impl Past {
             stale_until: PerNode::new(cluster.network.layout.hosts, |_| None),
             quiet: None,
             two_node: false,
+            full_mesh: false,
         }
     }
 
@@ -139,6 +142,11 @@ impl Past {
         Ok(self.deceived.is_some())
     }
 
+    fn note_file(&mut self, options: &Options) {
+        self.two_node |= options.two_node;
+        self.full_mesh |= options.full_mesh;
+    }
+
     fn note_running(&mut self, cluster: &Cluster, id: NodeId) {
         let longest_claim = (cluster.timeout + cluster.grace) * 102 / 100;
         self.stale_until[id].iter_mut().for_each(|until| *until = (*until).min(cluster.now + longest_claim));
@@ -157,7 +165,7 @@ impl Past {
         self.disturbed = cluster.now;
         match *action {
             Action::Start(id) => {
-                self.two_node |= cluster.hosts[id].file.options.two_node;
+                self.note_file(&cluster.hosts[id].file.options);
                 self.force.iter_mut().for_each(|force| force.pending &= force.by != id);
             }
             Action::Wipe(id) | Action::Reset(id) => self.state_lost |= cluster.hosts[id].runs > 0,
@@ -166,7 +174,7 @@ impl Past {
                 self.edits.note_restore(id, cluster.hosts[id].node_id());
             }
             Action::Edit(id, _) => {
-                self.two_node |= cluster.hosts[id].file.options.two_node;
+                self.note_file(&cluster.hosts[id].file.options);
                 self.operated |= cluster.hosts[id].disk.is_founded();
             }
             Action::StopClock(id) => self.stale_until[id] = Some(Time::MAX),
@@ -180,7 +188,7 @@ impl Past {
             (self.disturbed, self.operated) = (cluster.now, true);
         }
         match request {
-            Request::Reload { settings, .. } => self.two_node |= settings.options.two_node,
+            Request::Reload { settings, .. } => self.note_file(&settings.options),
             Request::SetExpectedVotes { force: true, .. } => {
                 let ring = cluster.hosts[id].page.iter().flat_map(|page| page.status.ring.ids());
                 let side = ring.filter(|&other| other == id || !cluster.network.is_severed(id, other)).collect();
@@ -217,7 +225,7 @@ impl Past {
     pub(super) fn published(&mut self, cluster: &Cluster, status: &Status) {
         self.forget_stale_claims(cluster.now);
         if let Some(lease) = status.lease {
-            self.unknowable.note_quorum(lease.term);
+            self.unknowable.note_quorum(&cluster.hosts[status.node_id], lease.term);
             self.first_quorum.get_or_insert(cluster.now);
         }
         if let Some(force) =

@@ -3,6 +3,7 @@
 use quorum::{Event, Obstacle};
 use totem::NodeId;
 
+use super::mesh::{is_witness, meshes};
 use super::unknowable::listening_time;
 use super::{Checker, Past, Rules, Verdict, fail};
 use crate::timeline::{Seconds, describe_status};
@@ -13,7 +14,9 @@ use crate::{Time, spans};
 fn forming_time(cluster: &Cluster, past: &Past) -> Time {
     let may_listen = past.restored || past.state_lost || past.first_quorum.is_none_or(|at| at >= past.disturbed);
     let waits = 3 * cluster.timeout + if may_listen { listening_time(cluster) * 102 / 100 } else { 0 };
-    waits.max(5 * cluster.timeout) + 2 * cluster.grace + 20 * (cluster.network.round_trip() + cluster.sync)
+    // A cut between members shows only once they share a ring, and may take two more rings to settle.
+    let mesh = if past.full_mesh { 4 * cluster.timeout + 2 * cluster.grace } else { 0 };
+    waits.max(5 * cluster.timeout) + mesh + 2 * cluster.grace + 20 * (cluster.network.round_trip() + cluster.sync)
 }
 
 /// How long after the last disturbance rings may still change.
@@ -41,10 +44,6 @@ fn can_meet(cluster: &Cluster) -> bool {
 /// After a renumbering the record's addresses are stale, so one of two nodes must have the other in its file.
 fn are_strangers(cluster: &Cluster, a: NodeId, b: NodeId) -> bool {
     a != b && cluster.network.layout.subnet > 0 && !cluster.hosts[a].file.covers(b) && !cluster.hosts[b].file.covers(a)
-}
-
-fn is_witness(host: &Host) -> bool {
-    host.page.as_ref().and_then(|page| page.status.ring.member(host.id)).is_none_or(|member| member.witness)
 }
 
 fn describe_all(cluster: &Cluster) -> String {
@@ -90,8 +89,9 @@ fn deserves_quorum(cluster: &Cluster, past: &Past, reach: &[NodeId]) -> bool {
         let intact: Vec<NodeId> = holders.iter().copied().filter(is_intact).collect();
         // Restored nodes wait for every node that their record or a file lists.
         let is_listed = |id: &NodeId| reach.contains(id) && rules.lists(*id);
-        let awaits_more =
-            past.restored && !(is_whole && hosts().all(|host| host.file.listed.iter().flatten().all(is_listed)));
+        let awaits_more = past.restored
+            && !(rules.listed.keys().all(is_listed)
+                && hosts().all(|host| host.file.listed.iter().flatten().all(is_listed)));
         let passes = (is_everyone && !past.state_lost && !awaits_more) || rules.passes(&intact);
         passes && (!rules.wait_for_all || was_quorate || is_whole)
     })
@@ -117,8 +117,10 @@ fn judge_quorum(cluster: &Cluster, past: &Past) -> Verdict {
             all.iter().all(|rules| rules.lists(hub.id))
         };
         if !judged.contains(&reach) && is_listed() {
-            if deserves_quorum(cluster, past, &reach) {
-                let (reach, since) = (spans(reach), Seconds(past.disturbed));
+            let linked = |a, b| cluster.network.is_clean(a, b) && !are_strangers(cluster, a, b);
+            let rings = if past.full_mesh { meshes(cluster, &reach, linked) } else { vec![reach.clone()] };
+            if let Some(ring) = rings.into_iter().find(|ring| deserves_quorum(cluster, past, ring)) {
+                let (reach, since) = (spans(ring), Seconds(past.disturbed));
                 let text = format!("node {} has reached {reach} since {since}{}", hub.id, describe_all(cluster));
                 return fail("G3 no quorum", text);
             }
@@ -148,6 +150,12 @@ fn judge_rings(cluster: &Cluster, past: &Past) -> Verdict {
         }
         let is_quorate = |id| cluster.hosts[id].quorate(cluster.now).is_some();
         let rules = Rules::of(host, cluster.now);
+        let full_nodes = || ring.members.iter().filter(|member| !member.witness).map(|member| member.id);
+        let has_cut = full_nodes().any(|a| full_nodes().any(|b| a < b && network.is_severed(a, b)));
+        if has_cut && is_quorate(host.id) && rules.as_ref().is_some_and(|it| it.options.full_mesh) && can_meet(cluster)
+        {
+            return complain("G3 no full mesh", host.id);
+        }
         // A node that is added to a `two_node` pair waits for both of the pair.
         let awaits_pair = |id| {
             let old = rules.iter().filter(|rules| rules.is_changing()).map(|rules| &rules.sides[0]).next();
@@ -177,7 +185,12 @@ fn judge_rings(cluster: &Cluster, past: &Past) -> Verdict {
         }
         let belongs = |id: NodeId| match is_quorate(host.id) {
             true => rules.as_ref().is_some_and(|rules| rules.lists(id)),
-            false => !past.operated && [id, host.id].iter().all(|&id| !cluster.hosts[id].file.join_only),
+            false => {
+                // The other may have founded from a file that was edited to lack this one.
+                let refuses =
+                    is_quorate(id) && Rules::of(&cluster.hosts[id], cluster.now).is_some_and(|it| !it.lists(host.id));
+                !past.operated && !refuses && [id, host.id].iter().all(|&id| !cluster.hosts[id].file.join_only)
+            }
         };
         if island.iter().any(|&id| belongs(id) && !ring.contains(id) && !are_strangers(cluster, host.id, id)) {
             return complain("G3 a node is left out", host.id);

@@ -2,7 +2,7 @@
 //!
 //! Each case is judged when a ring passes. A restore or a wipe excuses nothing until a ring needs that host's word.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use totem::NodeId;
 
@@ -38,6 +38,8 @@ pub struct Unknowable {
     stored_by_all: Option<(Time, Version)>,
     /// Some node has reported quorum.
     cluster_existed: bool,
+    /// The random ids of the records under which they did.
+    clusters: BTreeSet<u64>,
     /// The highest in which any node has reported quorum.
     term: u64,
 }
@@ -98,8 +100,10 @@ impl Unknowable {
             members.iter().filter(|host| test(host)).map(|host| host.node_id()).collect()
         };
         if members.iter().all(|host| !host.disk.is_founded()) && !members.iter().any(|it| self.is_behind(cluster, it)) {
-            let has_begun = |host: &Host| host.disk.version() != Version::default() && !host.is_twin();
-            let resumes = rules.passes(&those(&|host| has_begun(host) && !self.lost.contains_key(&host.node_id())));
+            // Those who go on with the founding of the cluster that exists found nothing new.
+            let is_same = passing.is_some_and(|daemon| self.clusters.contains(&daemon.node.cluster_id()));
+            let is_original = |host: &Host| !host.is_twin() && !self.lost.contains_key(&host.node_id());
+            let resumes = is_same && rules.passes(&those(&is_original));
             return if may_be_founding && !resumes { judge_founding(cluster, calm_for, &members) } else { Ok(None) };
         }
         // A disk may also have been restored to the middle of the founding.
@@ -136,7 +140,8 @@ impl Unknowable {
         })
     }
 
-    pub(super) fn note_quorum(&mut self, term: u64) {
+    pub(super) fn note_quorum(&mut self, host: &Host, term: u64) {
+        self.clusters.extend(host.daemon.as_ref().map(|daemon| daemon.node.cluster_id()));
         (self.cluster_existed, self.term) = (true, self.term.max(term));
     }
 }

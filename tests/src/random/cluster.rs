@@ -67,6 +67,7 @@ fn draw_file(rng: &mut Rng, theme: Theme, nodes: usize) -> File {
         rng.percent(if theme == Theme::Reach { 80 } else { 35 }).then(|| draw_tie_breaker(rng, nodes));
     options.last_man_standing = rng.percent(30).then(|| timeout * rng.u32(1..6) / 2);
     options.allow_downscale = rng.percent(15);
+    options.full_mesh = rng.percent(if theme == Theme::Reach { 40 } else { 15 });
     options.two_node = rng.percent(if nodes == 2 { 30 } else { 3 });
     options.wait_for_all = rng.weighted(&[(18, None), (1, Some(true)), (1, Some(false))]);
     if options.allow_downscale || rng.percent(8) {

@@ -186,7 +186,8 @@ impl Director<'_> {
                 8 => options.last_man_standing = options.last_man_standing.is_none().then_some(timeout),
                 9 => options.expected_votes = Some(rng.u32(1..=self.founders as u32 + 2)),
                 10 => drop(file.priorities.insert(id, rng.u32(..3))),
-                _ => match rng.u8(..3) {
+                _ => match rng.u8(..4) {
+                    3 => options.full_mesh ^= true,
                     0 => options.allow_downscale ^= true,
                     1 => options.two_node ^= true,
                     _ => options.wait_for_all = Some(rng.bool()),

@@ -66,6 +66,7 @@ impl Setup {
             ["listed", nodes] => self.listed = Some(ids(nodes)?),
             ["links", count] => self.layout.links = number(count)?,
             ["no-permits"] => self.permits = false,
+            ["full-mesh"] => options.full_mesh = true,
             ["ipv6"] => self.layout.ipv6 = true,
             ["token", "default"] => options.token_timeout = Options::default().token_timeout,
             ["token", milliseconds] => options.token_timeout = Duration::from_millis(number(milliseconds)?),

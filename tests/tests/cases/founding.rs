@@ -150,3 +150,32 @@ fn a_founding_that_is_made_again_is_no_divergence() {
         Ok(())
     });
 }
+
+#[test]
+fn all_listed_hosts_found_though_their_files_differ_in_votes() {
+    blank(3, 3, |world| {
+        world.edit(node(2), Rc::new(File { votes: [(node(3), 3)].into(), ..File::new(3) }))?;
+        start(world, &[1, 2, 3])?;
+        assert_eq!(quorate_ring(world, 1).1, [1, 2, 3]);
+        Ok(())
+    });
+}
+
+#[test]
+fn an_interrupted_founding_must_pass_the_files_as_they_are_now() {
+    blank(3, 3, |world| {
+        act(world, Action::Permit, &[1])?;
+        act(world, Action::Start, &[1, 3])?;
+        while world.cluster.hosts[node(1)].disk.version() == Default::default() {
+            world.run_for(SECOND / 100_000)?;
+        }
+        act(world, Action::PowerOff, &[1, 3])?;
+        assert!([1, 3].iter().all(|&id| !world.cluster.hosts[node(id)].disk.is_founded()));
+        for id in [1, 3] {
+            world.edit(node(id), Rc::new(File { votes: [(node(1), 0)].into(), ..File::new(3) }))?;
+        }
+        start(world, &[1, 3])?;
+        assert!(matches!(obstacle(world, 1), Some(Obstacle::TooFewVotes { .. })));
+        Ok(())
+    });
+}

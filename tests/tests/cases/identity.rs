@@ -410,3 +410,25 @@ fn a_force_gives_quorum_only_once_it_has_committed() {
         Ok(())
     });
 }
+
+#[test]
+fn a_twin_does_not_take_the_place_of_a_member_that_has_only_just_been_met() {
+    blank(4, 3, |world| {
+        act(world, Action::Permit, &[1])?;
+        start(world, &[1, 2])?;
+        world.edit(node(4), Rc::new(File { alias: Some(node(2)), join_only: true, ..File::new(3) }))?;
+        split(world, &[3], &[4])?;
+        start(world, &[4])?;
+        act(world, Action::Start, &[3])?;
+        while report(world, 3).status.ring.members.len() < 3 {
+            world.run_for(SECOND / 100_000)?;
+        }
+        // Until a token lists node 2, node 3 has promised it nothing.
+        act(world, Action::Pause, &[2])?;
+        world.apply(Action::Network(NetworkFault::Heal))?;
+        world.run_for(SECOND / 5)?;
+        act(world, Action::Resume, &[2])?;
+        world.run_for(2 * SECOND)?;
+        assert_keeps_quorum(world, node(3), [Action::Kill(node(1))])
+    });
+}

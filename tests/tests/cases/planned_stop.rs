@@ -160,3 +160,17 @@ fn a_holder_ends_with_a_lease_that_is_lost_during_a_planned_stop() {
         Ok(())
     });
 }
+
+#[test]
+fn ok_to_stop_counts_on_downscaling_for_one_node_only() {
+    let mut file = File { votes: [(node(4), 2)].into(), ..File::new(4) };
+    (file.options.allow_downscale, file.options.expected_votes) = (true, Some(3));
+    case(file, Wire::default(), 4, |world, _| {
+        let host = &world.cluster.hosts[node(2)];
+        let outlasts = |ids: &[NodeId]| host.daemon.as_ref().unwrap().node.outlasts(host.clock.read(world.now()), ids);
+        assert!(outlasts(&[node(4)]));
+        // If node 1 is heard first it loses its vote, and the floor then keeps node 4's.
+        assert!(!outlasts(&[node(1), node(4)]));
+        Ok(())
+    });
+}

@@ -6,6 +6,7 @@
 use std::cmp::Reverse;
 use std::time::Duration;
 
+use super::mesh;
 use super::peers::{Peer, Peers};
 use super::view::View;
 use super::wire::{PeerStatus, Score};
@@ -45,6 +46,8 @@ pub struct Choice {
     pub score: Score,
     /// Shunned nodes that the score counts all the same.
     pub needed: Vec<NodeId>,
+    /// Nodes that it leaves out for a full mesh.
+    pub outside_mesh: Vec<NodeId>,
     pub better_since: Option<BootTime>,
     /// When time alone may change the choice.
     pub again_at: BootTime,
@@ -71,12 +74,20 @@ struct Side {
     score: Score,
 }
 
+/// The best set that this node could gather, and the nodes that it may not have.
+struct Best {
+    side: Side,
+    refused: Vec<NodeId>,
+    outside_mesh: Vec<NodeId>,
+}
+
 impl<P: Policy> Snapshot<'_, P> {
     pub fn choose(&self, policy: &mut P) -> Choice {
-        let (side, refused) = self.best_side(policy);
+        let Best { side, refused, outside_mesh } = self.best_side(policy);
         let needed = side.ids.iter().copied().filter(|id| self.is_shunned(*id)).collect();
         let (score, better_since) = (side.score, self.better_since);
-        let mut choice = Choice { score, needed, better_since, again_at: BootTime::NEVER, decision: Decision::Stay };
+        let mut choice =
+            Choice { score, needed, outside_mesh, better_since, again_at: BootTime::NEVER, decision: Decision::Stay };
         if side.assessment.provisional {
             return Choice { decision: Decision::Undecided, ..choice };
         } else if self.own.backed >= Some(score) || self.own.is_new_backup {
@@ -95,7 +106,7 @@ impl<P: Policy> Snapshot<'_, P> {
     }
 
     pub fn best_score(&self, policy: &mut P) -> Score {
-        self.best_side(policy).0.score
+        self.best_side(policy).side.score
     }
 
     /// Whether this node reaches one that its token sender leaves out for no reason but reach.
@@ -194,8 +205,21 @@ impl<P: Policy> Snapshot<'_, P> {
         !self.view.me.witness && answers && (with_us || peer.health.is_good()) && !taken
     }
 
-    /// The best set that this node could gather, and the nodes that the policy refuses.
-    fn best_side(&self, policy: &mut P) -> (Side, Vec<NodeId>) {
+    /// The best part in which all reach each other. Between equals, members stay, and then those that lose no packets.
+    fn best_mesh(&self, side: &Side, policy: &mut P) -> Option<Side> {
+        let counts = |id| side.ids.binary_search(&id).is_ok() && self.peers.status(id).is_some_and(|it| !it.witness);
+        let cuts = Vec::from_iter(self.peers.cuts(counts).take_while(|_| policy.needs_full_mesh()));
+        let since = Some(self.now - self.view.timing.loss_memory());
+        let sides =
+            mesh::ways_to_part(&cuts).into_iter().filter_map(|out| self.subset(side, policy, |id| !out.contains(&id)));
+        sides.max_by_key(|Side { ids, score, .. }| {
+            let members = ids.iter().filter(|id| self.is_member(**id)).count();
+            let lossy = ids.iter().filter(|id| self.peers.is(**id, |peer| peer.health.lost_at() > since)).count();
+            (*score, members, Reverse(lossy), Reverse(ids.clone()))
+        })
+    }
+
+    fn best_side(&self, policy: &mut P) -> Best {
         let Self { now, view, peers, .. } = *self;
         let available = peers.iter().filter(|(id, peer)| self.is_available(*id, peer));
         let mut ids: Vec<NodeId> = available.map(|(id, _)| id).take(MAX_NODES - 1).collect();
@@ -209,6 +233,11 @@ impl<P: Policy> Snapshot<'_, P> {
         let backs_off = |peer: &Peer<P::VoterState>| peer.health.backs_off_until(now, view.timing).is_some();
         let welcome = self.subset(&side, policy, |id| view.ring.contains(id) || !peers.is(id, backs_off));
         side = welcome.filter(|rest| rest.score.passes).unwrap_or(side);
+        let mut outside_mesh = Vec::new();
+        if let Some(mesh) = self.best_mesh(&side, policy) {
+            outside_mesh = std::mem::replace(&mut side, mesh).ids;
+            outside_mesh.retain(|id| side.ids.binary_search(id).is_err());
+        }
         loop {
             // A joiner can raise the sequence beyond a member's sick disk, and so cost more votes than it brings.
             if view.passes && !side.score.passes {
@@ -218,7 +247,7 @@ impl<P: Policy> Snapshot<'_, P> {
             }
             match self.subset(&side, policy, |id| !self.backs_better(id, side.score)) {
                 Some(rest) => side = rest,
-                None => return (side, refused),
+                None => return Best { side, refused, outside_mesh },
             }
         }
     }
@@ -235,6 +264,8 @@ impl<P: Policy> Snapshot<'_, P> {
             Some(Departure::Removed)
         } else if peer.health.is_shunned(now) {
             Some(Departure::Stuck)
+        } else if peer.outside_mesh_since.is_some_and(|since| now >= since + t.mesh_patience()) {
+            Some(Departure::Unreachable)
         } else if now >= peer.health.trusted_at() + t.timeout {
             Some(if now < peer.heard_at + t.lately() { Departure::Unreachable } else { Departure::Silent })
         } else {
@@ -316,7 +347,7 @@ mod tests {
     /// Node 1 chooses in a ring of 1 to 4. There is a letter for each node from 2 on:
     ///
     /// `+` answers; `q` has been quiet for 0.8 T; `s` is silent; `p` answers one probe in five; `x` is shunned;
-    /// `b` backs a better candidate; `Q` is in another quorate ring.
+    /// `b` backs a better candidate; `Q` is in another quorate ring; `c` does not reach node 2; `C` has not for long.
     fn choose(representative: u32, nodes: &str, is_lossy: bool) -> Choice {
         let (view, mut peers) = (view(&[1, 2, 3, 4], representative), Peers::new());
         for (number, letter) in (2..).zip(nodes.chars()) {
@@ -339,6 +370,10 @@ mod tests {
             if letter == 'b' {
                 status.score = Score { passes: true, votes: 9, ..Score::lowest(id(9)) };
             }
+            if "cC".contains(letter) {
+                status.unreached = vec![id(2)];
+            }
+            peer.outside_mesh_since = (letter == 'C').then_some(at(NOW - 700));
             peer.status = Some(status);
         }
         let own = &Own {
@@ -396,6 +431,21 @@ mod tests {
             ("this node is the lossy one", "++p+", true, vec![1, 2, 3, 4, 5]),
         ] {
             assert_eq!(proposed(&choose(1, nodes, is_lossy)), ring, "{case}");
+        }
+    }
+
+    #[test]
+    fn a_full_mesh_leaves_out_as_few_as_it_can_and_only_after_a_wait() {
+        for (case, nodes, outside, ring) in [
+            ("a new cut", "++c", vec![4], vec![]),
+            ("a lasting cut", "++C", vec![4], vec![1, 2, 3]),
+            ("one is cut from two", "+cc", vec![2], vec![]),
+            ("a joiner that is cut from a member", "+++c", vec![5], vec![]),
+            ("a cut from a node that is gone", "s+c", vec![], vec![1, 3, 4]),
+        ] {
+            let choice = choose(1, nodes, false);
+            let left_out = Vec::from_iter(choice.outside_mesh.iter().map(|id| id.get()));
+            assert_eq!((left_out, proposed(&choice)), (outside, ring), "{case}");
         }
     }
 

@@ -12,8 +12,6 @@ use crate::timing::{self, FIRST_PROBE_GAP, LEAST_RATION, LONE_RATION, SMALL_CLUS
 use crate::transport::Contact;
 use crate::{BootTime, NodeId};
 
-const MAX_UNREACHED: usize = 8;
-
 /// What decides how much searching falls to this node.
 #[derive(Clone, Copy)]
 pub struct Searcher {
@@ -58,9 +56,6 @@ pub struct Discovery {
     last_absent: Option<NodeId>,
     seekers: Rotation,
     members: Rotation,
-    survey_rounds: u32,
-    surveyed: Option<NodeId>,
-    unreached: Vec<NodeId>,
 }
 
 impl Discovery {
@@ -83,7 +78,6 @@ impl Discovery {
     pub fn begin_ring(&mut self, now: BootTime, t: Timing) {
         (self.gathering_until, self.reaches_more_since, self.multicast_heard_at) = (BootTime(0), None, now);
         (self.better_candidate, self.best_rival, self.search_moves_until) = (None, None, now + t.lately());
-        self.unreached.clear();
         self.probe_by(now + t.probe_gap());
     }
 
@@ -97,11 +91,6 @@ impl Discovery {
 
     pub fn hears_multicast(&self, now: BootTime, t: Timing) -> bool {
         now < self.multicast_heard_at + t.lately()
-    }
-
-    /// Members that the token sender hears, and that do not answer this node.
-    pub fn unreached(&self) -> &[NodeId] {
-        &self.unreached
     }
 
     /// In a large cluster, the best candidate finds the others; they need not find each other.
@@ -209,7 +198,7 @@ impl Discovery {
         Probe { targets, seeking, multicast: young && !me.is_large() }
     }
 
-    fn next_absent<C>(
+    pub fn next_absent<C>(
         &mut self,
         view: &View,
         peers: &Peers<C>,
@@ -221,33 +210,6 @@ impl Discovery {
         let absent: Vec<NodeId> = all.filter(|id| peers.position(view, *id).is_none()).take(most).collect();
         self.last_absent = absent.last().copied();
         absent
-    }
-
-    /// Whom to probe for `status`. It runs with each token that this node follows, to cost no wake-up of its own.
-    pub fn survey<C>(
-        &mut self,
-        now: BootTime,
-        view: &View,
-        peers: &Peers<C>,
-        contacts: &BTreeMap<NodeId, Contact>,
-        heard: Option<&Bitmap>,
-    ) -> Vec<NodeId> {
-        let mut suspects = std::mem::take(&mut self.unreached);
-        suspects.extend(self.surveyed.filter(|id| !suspects.contains(id)));
-        suspects.retain(|&id| {
-            peers.is(id, |peer| peer.health.is_overdue(now, view.timing))
-                && peers.position(view, id).is_some_and(|position| heard.is_some_and(|it| it.contains(position)))
-        });
-        let failed = |id: &NodeId| peers.is(*id, |peer| peer.health.has_failed_lately());
-        self.unreached = suspects.iter().copied().filter(failed).take(MAX_UNREACHED).collect();
-        if self.survey_rounds.is_multiple_of(timing::ROUNDS_PER_SURVEY) {
-            let step = 1 + (self.survey_rounds / timing::ROUNDS_PER_SURVEY) as usize % (view.size() - 1).max(1);
-            suspects.push(*self.surveyed.insert(view.id_at((view.position + step) % view.size())));
-            // Else a member would take for silent a node that runs, is kept out, and does not know to call it.
-            suspects.extend(self.next_absent(view, peers, contacts, 1));
-        }
-        self.survey_rounds = self.survey_rounds.wrapping_add(1);
-        suspects
     }
 
     /// Probes go back to back until a path has proved itself, so a sound one is ready in four round trips.

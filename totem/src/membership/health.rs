@@ -25,6 +25,8 @@ pub struct Health {
     answers: u8,
     /// When the oldest unanswered probe went.
     probed_at: Option<BootTime>,
+    /// When the first of the probes went that it has failed to answer in a row.
+    failing_since: Option<BootTime>,
     answered_at: Option<BootTime>,
     /// When it last answered after a silence.
     resumed_at: BootTime,
@@ -53,6 +55,7 @@ impl Health {
             None => {}
         }
         self.probed_at = Some(now);
+        self.failing_since.get_or_insert(now);
     }
 
     /// True if it was the first answer to a probe, as opposed to a copy from another link.
@@ -65,6 +68,7 @@ impl Health {
             self.resumed_at = now;
         }
         (self.answered_at, self.trusted_at) = (Some(now), self.trusted_at.max(shown));
+        self.failing_since = None;
         let awaited = self.probed_at.take().is_some();
         if awaited {
             self.count(now, true);
@@ -130,6 +134,7 @@ impl Health {
         let later = |at: BootTime| (at + span).min(now);
         (self.trusted_at, self.quality_since) = (later(self.trusted_at), later(self.quality_since));
         (self.probed_at, self.answered_at) = (self.probed_at.map(later), self.answered_at.map(later));
+        self.failing_since = self.failing_since.map(later);
     }
 
     /// The last sign that it belongs in the ring.
@@ -157,17 +162,17 @@ impl Health {
         !self.good && now >= self.quality_since + t.timeout
     }
 
-    /// Whether the last probe, at least a round old, is unanswered.
-    pub fn is_overdue(&self, now: BootTime, t: Timing) -> bool {
-        self.probed_at.is_some_and(|at| now >= at + t.probe_patience() || self.answers & 1 == 0)
+    /// Whether every probe has gone unanswered for that long.
+    pub fn has_failed_for(&self, now: BootTime, span: Duration) -> bool {
+        self.failing_since.is_some_and(|since| now >= since + span)
     }
 
     pub fn is_being_probed(&self, now: BootTime, t: Timing) -> bool {
         self.probed_at.is_some_and(|at| now < at + t.two_rounds())
     }
 
-    pub fn has_failed_lately(&self) -> bool {
-        self.answers.trailing_zeros() >= 3
+    pub fn lost_at(&self) -> Option<BootTime> {
+        self.lost_at
     }
 
     pub fn is_shunned(&self, now: BootTime) -> bool {

@@ -2,7 +2,7 @@
 //!
 //! A node has no single state, because promises must be renewed whatever else goes on. Safety (G1) rests on
 //! `crate::promise`, `token`, `lease`, `acceptor`, and the `proposer`'s wait for every commitment. `health`,
-//! `discovery` and `choose` only decide which ring to try, and cannot reach a promise.
+//! `discovery`, `survey`, `mesh` and `choose` only decide which ring to try, and cannot reach a promise.
 
 mod acceptor;
 mod choose;
@@ -10,10 +10,12 @@ mod discovery;
 mod health;
 mod interface;
 mod lease;
+mod mesh;
 mod network;
 mod peers;
 mod proposer;
 mod sighting;
+mod survey;
 #[cfg(test)]
 mod tests;
 mod token;
@@ -34,13 +36,14 @@ use lease::Lease;
 use network::Network;
 use peers::Peers;
 use proposer::Proposer;
+use survey::Survey;
 use token::{Notice, Receipt, Tokens};
 use view::View;
 use wire::{Invite, Message, PeerStatus, Ping, Pong, Reply, Return, Score, Stance, Token};
 
 use crate::promise::Promises;
 use crate::timing::{SMALL_CLUSTER, Timing};
-use crate::transport::{Channel, Opened, Origin, Route, Transport, Welcome};
+use crate::transport::{Channel, Contact, Opened, Origin, Route, Transport, Welcome};
 use crate::{
     BootTime, Counters, Cut, Held, Incarnation, Key, KeyId, LinkReport, Member, NodeId, Order, Policy, Rejected, Ring,
     RingId, RingSeq, Sighting, Terms, Transmit,
@@ -70,6 +73,7 @@ pub struct Totem<P: Policy> {
     acceptor: Acceptor,
     proposer: Proposer<P>,
     discovery: Discovery,
+    survey: Survey,
     order: Order,
     events: VecDeque<Event<P>>,
     deadline: BootTime,
@@ -100,6 +104,7 @@ impl<P: Policy> Totem<P> {
             acceptor: Acceptor::new(id.seq, reserved),
             proposer: Proposer::new(me.id, serial),
             discovery: Discovery::new(now),
+            survey: Survey::default(),
             order: Order::new(now, me.id, ring, timing.timeout),
             events: VecDeque::new(),
             deadline: now,
@@ -130,8 +135,10 @@ impl<P: Policy> Totem<P> {
         }
         let unaddressed = self.answers_multicast(now);
         let promised = |id| {
-            self.peers.get(id).filter(|peer| peer.stopped_at.is_none())?;
-            Some(self.peers.position(&self.view, id).is_some_and(|at| now < self.promises.given_until(at)))
+            let peer = self.peers.get(id).filter(|peer| peer.stopped_at.is_none())?;
+            // A member that has just joined is promised only with the next tokens, but its twin must wait all the same.
+            let is_new = self.view.passes && now < peer.health.trusted_at() + self.view.timing.lately();
+            Some(self.peers.position(&self.view, id).is_some_and(|at| is_new || now < self.promises.given_until(at)))
         };
         match self.network.transport.open(now, from, packet, Welcome { unaddressed, promised }) {
             Opened::Nothing | Opened::Payload(_, Channel::Handshake, _) => {}
@@ -368,8 +375,8 @@ impl<P: Policy> Totem<P> {
         sighting::links(&self.network.transport, id, self.order.packet_size(id))
     }
 
-    pub fn sighting(&self, now: BootTime, id: NodeId) -> Sighting {
-        sighting::sighting(now, self.view.timing, &self.network.transport, id, self.peers.get(id))
+    pub fn sighting(&self, now: BootTime, id: NodeId, policy: &P) -> Sighting {
+        sighting::sighting(now, &self.view, &self.network.transport, &self.peers, id, policy.needs_full_mesh())
     }
 
     // Messages.
@@ -440,8 +447,7 @@ impl<P: Policy> Totem<P> {
             self.discovery.note_seeker(self.searcher(now), &self.view, &mut self.peers, from);
         }
         let hears_multicast = self.discovery.hears_multicast(now, self.view.timing);
-        let (unreached, status) = (self.discovery.unreached().to_vec(), self.status(now, policy));
-        let returned = Return { ring, round, promise, hears_multicast, unreached, status };
+        let returned = Return { ring, round, promise, hears_multicast, status: self.status(now, policy) };
         self.network.send(now, &[from], Route::Link(origin.link), Message::Return(returned));
     }
 
@@ -456,8 +462,12 @@ impl<P: Policy> Totem<P> {
         if let Receipt::Followed(timing) = receipt {
             self.set_timing(now, timing);
             self.network.transport.free_idle_chunks(now);
-            let (contacts, heard) = (&self.network.transport.contacts, self.tokens.heard_by_sender(now, &self.view));
-            let targets = self.discovery.survey(now, &self.view, &self.peers, contacts, heard);
+            let heard = self.tokens.heard_by_sender(now, &self.view);
+            let contacts = &self.network.transport.contacts;
+            let mut targets = self.survey.round(now, &self.view, &self.peers, heard, policy.needs_full_mesh());
+            // Else a member would take for silent a node that runs, is kept out, and does not know to call it.
+            targets.extend(self.discovery.next_absent(&self.view, &self.peers, contacts, self.survey.is_due().into()));
+            targets.retain(|id| contacts.get(id).is_some_and(Contact::has_address));
             self.ping(now, &targets, Purpose::Survey, policy);
         }
     }
@@ -471,9 +481,8 @@ impl<P: Policy> Totem<P> {
         if let Some((age, round_trip)) = age {
             self.note_answer(now, origin, age, round_trip);
         }
-        let Return { hears_multicast, unreached, status, .. } = returned;
-        self.note_status(now, origin.node, status);
-        self.peers.update(origin.node, |peer| (peer.hears_multicast, peer.unreached) = (hears_multicast, unreached));
+        self.peers.update(origin.node, |peer| peer.hears_multicast = returned.hears_multicast);
+        self.note_status(now, origin.node, returned.status);
     }
 
     fn handle_ping(&mut self, now: BootTime, origin: Origin, ping: Ping<P::VoterState>, policy: &P) {
@@ -517,6 +526,10 @@ impl<P: Policy> Totem<P> {
         }
         let first = self.note_answer(now, origin, now - sent, Some(now - sent));
         self.note_status(now, from, pong.status);
+        if self.survey.note_answer(from) && policy.needs_full_mesh() {
+            // A joiner waits for this news.
+            self.ping(now, &[self.view.ring.id.representative], Purpose::Survey, policy);
+        }
         if self.peers.is(from, |peer| self.discovery.probes_again(me, peer, position.is_some(), first)) {
             self.ping(now, &[from], Purpose::seek_if(me.sends_tokens), policy);
         }
@@ -605,6 +618,7 @@ impl<P: Policy> Totem<P> {
                 terms = shortest;
                 self.set_timing(now, Timing::new(terms.timeout()));
             }
+            self.survey.note_failures(now, &self.view, &self.peers, |_| policy.needs_full_mesh());
             self.proposer.choose(&self.own(now, policy), &self.view, &mut self.peers, policy);
         }
         let Self { view, peers, promises, network, verdict, .. } = self;
@@ -769,6 +783,7 @@ impl<P: Policy> Totem<P> {
             needs_new_ring: self.wants_new_ring || self.acceptor.needs_new_ring(&self.view),
             disk_sick,
             witness: self.view.me.witness,
+            unreached: self.survey.unreached().to_vec(),
             voter_state: policy.voter_state(now),
         }
     }

@@ -7,7 +7,7 @@ use super::health::{Health, is_self_lossy};
 use super::view::View;
 use super::wire::PeerStatus;
 use crate::bitmap::Bitmap;
-use crate::{BootTime, Departure, Incarnation, Member, NodeId, RingSeq};
+use crate::{BootTime, Cut, Departure, Incarnation, Member, NodeId, RingSeq};
 
 pub struct Peer<C> {
     pub incarnation: Incarnation,
@@ -20,8 +20,8 @@ pub struct Peer<C> {
     /// It has given up every attempt that is numbered below this.
     pub first_live_attempt: u64,
     pub hears_multicast: bool,
-    /// Members that do not answer it.
-    pub unreached: Vec<NodeId>,
+    /// Since when this node's best full mesh has lacked this member.
+    pub outside_mesh_since: Option<BootTime>,
 }
 
 impl<C> Peer<C> {
@@ -35,7 +35,7 @@ impl<C> Peer<C> {
             seeking_until: BootTime(0),
             first_live_attempt: 0,
             hears_multicast: true,
-            unreached: Vec::new(),
+            outside_mesh_since: None,
         }
     }
 
@@ -133,8 +133,9 @@ impl<C> Peers<C> {
         }
         let asks_for_one = status.needs_new_ring && before.is_none_or(|before| !before.needs_new_ring);
         let may_pass_now = !view.passes && before.is_some_and(|before| before.voter_state != status.voter_state);
+        let reaches_more = before.is_some_and(|before| status.unreached.len() < before.unreached.len());
         peer.status = Some(status);
-        (asks_for_one || may_pass_now) && view.ring.contains(id)
+        reaches_more || ((asks_for_one || may_pass_now) && view.ring.contains(id))
     }
 
     pub fn note_listed(&mut self, now: BootTime, view: &View, sender: NodeId, listed: &Bitmap) {
@@ -158,6 +159,19 @@ impl<C> Peers<C> {
             self.update(id, |peer| peer.health.shun_until(now + t.shun() + grace));
         }
         shunned
+    }
+
+    pub fn note_outside_mesh(&mut self, now: BootTime, outside: &[NodeId]) {
+        for (id, peer) in &mut self.0 {
+            peer.outside_mesh_since = outside.contains(id).then(|| peer.outside_mesh_since.unwrap_or(now));
+        }
+    }
+
+    /// What these nodes say of each other: pairs of which the first does not reach the second.
+    pub fn cuts(&self, among: impl Fn(NodeId) -> bool + Copy) -> impl Iterator<Item = Cut> {
+        let told = self.iter().filter_map(|(id, peer)| Some((id, &peer.status.as_ref()?.unreached)));
+        let all = told.flat_map(|(id, unreached)| unreached.iter().map(move |other| (id, *other)));
+        all.filter(move |(id, other)| id != other && among(*id) && among(*other))
     }
 
     pub fn excuse(&mut self, now: BootTime, span: Duration) {

@@ -1,7 +1,8 @@
 //! What to tell the operator of another node.
 
-use super::peers::Peer;
-use crate::timing::Timing;
+use super::peers::{Peer, Peers};
+use super::view::View;
+use super::wire::PeerStatus;
 use crate::transport::Transport;
 use crate::{BootTime, LinkReport, NodeId, Sighting};
 
@@ -19,7 +20,15 @@ pub fn links(transport: &Transport, id: NodeId, packet_size: Option<usize>) -> V
     links
 }
 
-pub fn sighting<C>(now: BootTime, t: Timing, transport: &Transport, id: NodeId, peer: Option<&Peer<C>>) -> Sighting {
+pub fn sighting<C>(
+    now: BootTime,
+    view: &View,
+    transport: &Transport,
+    peers: &Peers<C>,
+    id: NodeId,
+    full_mesh: bool,
+) -> Sighting {
+    let (t, peer) = (view.timing, peers.get(id));
     let Some(contact) = transport.contacts.get(&id) else { return Sighting::NoAddress };
     let recent = |at: BootTime| now < at + t.report();
     let heard_at = contact.session.as_ref().and_then(|session| session.heard_at);
@@ -30,12 +39,16 @@ pub fn sighting<C>(now: BootTime, t: Timing, transport: &Transport, id: NodeId, 
     if contact.challenged_since().is_some_and(|(began, last)| recent(last) && now > began + t.report()) {
         return Sighting::OneWay;
     }
+    let cut_from = |status: &PeerStatus<C>| {
+        status.unreached.iter().copied().find(|other| full_mesh && *other != view.me.id && view.ring.contains(*other))
+    };
     match (peer, last_sign) {
         (Some(&Peer { stopped_at: Some(at), .. }), _) => Sighting::Stopped { at },
         (Some(Peer { health, status, .. }), _) if health.answered_within(now, t.timeout) => {
             match (status, health.backs_off_until(now, t)) {
                 _ if health.stays_poor(now, t) => Sighting::Lossy,
                 (_, Some(until)) => Sighting::BackingOff { until },
+                (Some(it), _) if let Some(member) = cut_from(it) => Sighting::CutFrom(member),
                 (Some(it), _) => {
                     Sighting::Reached { representative: it.ring.representative, quorate: it.in_quorate_ring }
                 }
@@ -44,9 +57,7 @@ pub fn sighting<C>(now: BootTime, t: Timing, transport: &Transport, id: NodeId, 
         }
         _ if heard_at.is_some_and(|at| now < at + t.one_way()) => Sighting::OneWay,
         (_, Some(since)) => Sighting::Silent { since },
-        _ if transport.multicast.is_none() && contact.paths.iter().all(|path| path.address().is_none()) => {
-            Sighting::NoAddress
-        }
+        _ if transport.multicast.is_none() && !contact.has_address() => Sighting::NoAddress,
         _ => Sighting::NeverHeard,
     }
 }

@@ -46,6 +46,7 @@ pub fn status(ring: RingId, in_quorate_ring: bool) -> PeerStatus<Votes> {
         disk_sick: false,
         witness: false,
         voter_state: Votes(1),
+        unreached: Vec::new(),
     }
 }
 
@@ -78,6 +79,9 @@ impl Policy for ThreePass {
         Votes(1)
     }
     fn hear(&mut self, _: BootTime, _: NodeId, _: &Votes) {}
+    fn needs_full_mesh(&self) -> bool {
+        true
+    }
     fn weight(voter_state: &Votes) -> u32 {
         voter_state.0
     }

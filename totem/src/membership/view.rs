@@ -47,7 +47,7 @@ impl Rotation {
     pub fn take(&mut self, count: usize, most: usize, wanted: impl Fn(usize) -> bool) -> Vec<usize> {
         let all = (0..count).map(|step| (self.0 + step) % count);
         let chosen: Vec<usize> = all.filter(|&at| wanted(at)).take(most).collect();
-        self.0 = chosen.last().map_or(0, |last| last + 1);
+        self.0 = chosen.last().map_or(self.0, |last| last + 1);
         chosen
     }
 }

@@ -60,6 +60,9 @@ pub struct PeerStatus<C> {
     pub witness: bool,
     #[n(8)]
     pub voter_state: C,
+    /// Nodes that do not answer it.
+    #[cbor(n(9), skip_if = "codec::is_default")]
+    pub unreached: Vec<NodeId>,
 }
 
 #[derive(Clone, Debug, Encode, Decode)]
@@ -105,10 +108,7 @@ pub struct Return<C> {
     pub promise: Option<Terms>,
     #[n(3)]
     pub hears_multicast: bool,
-    /// Members that do not answer this one.
     #[n(4)]
-    pub unreached: Vec<NodeId>,
-    #[n(5)]
     pub status: PeerStatus<C>,
 }
 

@@ -248,6 +248,10 @@ impl super::Contact {
         self.session.as_ref().map(|session| session.incarnation)
     }
 
+    pub fn has_address(&self) -> bool {
+        self.paths.iter().any(|path| path.address().is_some())
+    }
+
     /// When an unproven incarnation was first and last challenged.
     pub fn challenged_since(&self) -> Option<(BootTime, BootTime)> {
         self.challenge.as_ref().map(|challenge| (challenge.began, challenge.sent_at))

@@ -132,10 +132,12 @@ impl<C: Clone> Attempt<C> {
         self.phase != Phase::Inviting
     }
 
-    /// A commit that has begun is seen through while all that it waits for still answer.
+    /// A commit that has begun is seen through while all that it waits for still answer. The verdict has a timeout
+    /// too, since it may need rules that their holder no longer has.
     pub fn can_finish(&self, now: BootTime, view: &View, peers: &Peers<C>) -> bool {
         let answers = |it: &Peer<C>| it.stopped_at.is_none() && now < it.health.trusted_at() + view.timing.timeout;
-        self.awaited(now, view).all(|(member, overdue)| !overdue && peers.of(member).is_some_and(answers))
+        self.invitees.iter().any(|invitee| now < invitee.heard_at + view.timing.timeout)
+            && self.awaited(now, view).all(|(member, overdue)| !overdue && peers.of(member).is_some_and(answers))
     }
 
     /// This phase's message for every member; to those that have answered, it shows that the attempt lives.
@@ -280,5 +282,25 @@ impl<C: Clone> Attempt<C> {
             voter_state: &status.voter_state,
         });
         ballots.collect()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::membership::tests::{TIMING, ThreePass, at, id, members, ring_id, status, view};
+
+    #[test]
+    fn a_commit_is_given_up_when_no_verdict_comes_for_a_timeout() {
+        let proposal = Proposal { members: members(&[1, 2, 3]), left: Vec::new(), passes: true };
+        let (mut attempt, mut peers) = (Attempt::new(at(0), 1, proposal, RingSeq(11)), Peers::new());
+        for (stance, committed) in [(Stance::Ready, RingSeq(10)), (Stance::Committed, RingSeq(11))] {
+            attempt.advance(at(0), RingSeq(10), &mut peers, &mut ThreePass);
+            let reply = Reply { attempt: 1, stance, status: PeerStatus { committed, ..status(ring_id(10, 1), true) } };
+            assert!((1..=3).all(|from| attempt.handle_reply(at(0), TIMING, &mut peers, id(from), &reply)));
+        }
+        let view = view(&[1, 2, 3], 1);
+        assert!(attempt.is_committing() && attempt.can_finish(at(999), &view, &peers));
+        assert!(!attempt.can_finish(at(1000), &view, &peers));
     }
 }

@@ -107,13 +107,17 @@ impl<P: Policy> Proposer<P> {
         self.choose_at = BootTime::NEVER;
         self.joiners.take_if(|(_, until)| own.now >= *until);
         match &self.attempt {
-            None if !own.is_candidate => return self.better_since = None,
+            None if !own.is_candidate => {
+                peers.note_outside_mesh(own.now, &[]);
+                return self.better_since = None;
+            }
             Some(attempt) if attempt.is_committing() && attempt.can_finish(own.now, view, peers) => return,
             Some(attempt) if attempt.is_committing() => self.abandon(&[]),
             None | Some(_) => {}
         }
         let choice = self.snapshot(own, view, peers).choose(policy);
         (self.score, self.better_since, self.choose_at) = (choice.score, choice.better_since, choice.again_at);
+        peers.note_outside_mesh(own.now, &choice.outside_mesh);
         // One that quorum needs is judged afresh, or it would pay for an old fault whenever another node returned.
         for id in choice.needed {
             peers.update(id, |peer| peer.health.shun_until(BootTime(0)));

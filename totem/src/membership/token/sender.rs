@@ -53,8 +53,7 @@ fn is_awaited(view: &View, promises: &Promises, position: usize) -> bool {
 
 fn reported_cuts<C>(view: &View, peers: &Peers<C>, heard: &Bitmap) -> Vec<Cut> {
     let is_heard = |id| view.ring.position(id).is_some_and(|position| heard.contains(position));
-    let all = peers.iter().flat_map(|(id, peer)| peer.unreached.iter().map(move |other| (id, *other)));
-    all.filter(|(id, other)| is_heard(*id) && is_heard(*other)).take(MAX_CUTS).collect()
+    peers.cuts(is_heard).take(MAX_CUTS).collect()
 }
 
 impl Sender {
