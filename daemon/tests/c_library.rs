@@ -363,7 +363,16 @@ fn link_one_keeps_its_number_when_link_zero_goes() {
 
 #[test]
 fn the_stats_map_tells_of_links_and_clients() {
-    extern "C" fn on_key(_: Handle, _: Handle, event: i32, key: *const u8, _: NotifyValue, _: NotifyValue, _: Context) {
+    extern "C" fn on_key(
+        _: Handle,
+        _: Handle,
+        event: i32,
+        key: *const u8,
+        new: NotifyValue,
+        _: NotifyValue,
+        _: Context,
+    ) {
+        assert!(!new.data.is_null());
         hear(format!("{event} {}", items(key, "stats.ipcs.service2".len()).escape_ascii()));
     }
     let (mut cluster, _turn) = on_first_node(|| Cluster::running(2));

@@ -90,8 +90,10 @@ impl Service for Cmap {
         let Some((track, change)) = self.running()?.take()? else { return Ok(false) };
         // A track that was deleted meanwhile gets no more calls.
         if let Ok((notify, user_data)) = self.tracks.with(track, |track| (track.notify, track.user_data)) {
+            // The stats map gives a deleted key's value as the new one too, and corosync-notifyd prints that.
+            let new = if self.map == Map::Stats && change.new.is_none() { &change.old } else { &change.new };
             let mut copies =
-                [&change.new, &change.old].map(|value| value.as_ref().map(|it| (it.kind, Aligned::copy_of(&it.bytes))));
+                [new, &change.old].map(|value| value.as_ref().map(|it| (it.kind, Aligned::copy_of(&it.bytes))));
             let [new, old] = copies.each_mut().map(|copy| match copy {
                 Some((kind, copy)) => {
                     NotifyValue { kind: *kind as u32, len: copy.bytes().len(), data: copy.bytes().as_ptr() }
