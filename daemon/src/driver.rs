@@ -229,12 +229,14 @@ impl Driver {
         }
     }
 
-    fn resolve_hosts(&self, now: BootTime) {
+    fn resolve_hosts(&mut self, now: BootTime) {
+        let nodes = self.node.report(now).nodes;
+        self.binder.set_witnesses(nodes.iter().map(|node| &node.spec));
         let mut names = self.node.host_names();
         names.extend(self.binder.host_names());
         let mut hosts = Vec::new();
         if !names.is_empty() {
-            let addresses = self.node.report(now).nodes.into_iter().flat_map(|node| node.spec.addresses);
+            let addresses = nodes.into_iter().flat_map(|node| node.spec.addresses);
             hosts.extend(addresses.map(|address| address.host));
             for host in &hosts {
                 if let Host::Name(name) = host {

@@ -3,6 +3,7 @@
 mod batch;
 mod binder;
 mod dns;
+mod routed;
 mod socket;
 
 use std::io;
@@ -29,12 +30,14 @@ struct Bound {
 pub struct Sockets {
     links: Vec<Vec<Arc<Bound>>>,
     group: Option<Arc<Bound>>,
+    /// For each witness that link 0 does not lead to.
+    routed: Vec<(SocketAddr, Arc<Bound>)>,
 }
 
 impl Sockets {
     /// Each comes once, though links may share one.
     pub fn receivers(&self) -> impl Iterator<Item = &UdpSocket> {
-        let all = || self.links.iter().flatten().chain(&self.group);
+        let all = || self.links.iter().flatten().chain(&self.group).chain(self.routed.iter().map(|(_, bound)| bound));
         let is_first = move |(nth, bound): &(usize, &Arc<Bound>)| !all().take(*nth).any(|it| Arc::ptr_eq(it, bound));
         all().enumerate().filter(is_first).map(|(_, bound)| &bound.socket)
     }
@@ -54,8 +57,11 @@ impl Sockets {
         let whole = transmit.bytes.len().max(1);
         let segment = transmit.segment_size.unwrap_or(whole).clamp(1, whole);
         let per_send = segment * (MAX_SEND / segment).clamp(1, MAX_SEGMENTS);
-        for to in transmit.to.chunk_by(|a, b| a.is_ipv4() == b.is_ipv4()) {
-            if let Some(socket) = self.sender(transmit.link, to[0].is_ipv4()) {
+        let routed = |to: &SocketAddr| self.routed.iter().find(|(witness, _)| witness == to).map(|(_, it)| &it.socket);
+        let go_together =
+            |a: &SocketAddr, b: &SocketAddr| a.is_ipv4() == b.is_ipv4() && routed(a).or(routed(b)).is_none();
+        for to in transmit.to.chunk_by(go_together) {
+            if let Some(socket) = routed(&to[0]).or_else(|| self.sender(transmit.link, to[0].is_ipv4())) {
                 transmit.bytes.chunks(per_send).for_each(|bytes| send_to_all(socket, to, bytes, segment));
             }
         }
@@ -100,7 +106,7 @@ mod tests {
     fn on_loopback() -> (Sockets, SocketAddr) {
         let socket = socket::unicast("127.0.0.1:0".parse().unwrap(), false).unwrap();
         let address = socket.local_addr().unwrap();
-        (Sockets { links: vec![vec![Arc::new(Bound { socket, address })]], group: None }, address)
+        (Sockets { links: vec![vec![Arc::new(Bound { socket, address })]], ..Sockets::default() }, address)
     }
 
     fn receive(sockets: &Sockets, count: usize) -> Vec<(SocketAddr, Vec<u8>)> {

@@ -25,4 +25,4 @@ pub use promise::{Held, Terms};
 pub use report::{Counters, Cut, Departure, LinkReport, Rejected, Rejection, Sighting, Transmit};
 pub use seal::PROTOCOL_VERSION;
 pub use time::BootTime;
-pub use transport::Route;
+pub use transport::{Probe, Route};

@@ -15,12 +15,12 @@ use nix::libc;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use nix::sys::eventfd::{EfdFlags, EventFd};
 use nix::sys::socket::{self as sys, AddressFamily, MsgFlags, NetlinkAddr, SockFlag, SockProtocol, SockType};
-use quorum::{Address, Config, Host};
+use quorum::{Address, Config, Host, NodeSpec};
 use quorumd_config::OwnLink;
 use tracing::{info, warn};
 
 use super::socket::{self, Interface};
-use super::{Bound, Sockets};
+use super::{Bound, Sockets, routed};
 use crate::os::threads;
 
 /// The wait, in milliseconds, before an address that could not be bound is tried again unprompted.
@@ -35,6 +35,7 @@ pub struct SocketBinder {
 
 struct Mailbox {
     wanted: ArcSwap<Vec<Wanted>>,
+    witnesses: ArcSwap<Vec<SocketAddr>>,
     waker: EventFd,
 }
 
@@ -47,6 +48,8 @@ struct Wanted {
 
 struct Own {
     links: Vec<OwnLink>,
+    /// The addresses of the witnesses that have only one.
+    witnesses: Vec<Address>,
     port: u16,
     resolved: BTreeMap<String, Vec<IpAddr>>,
 }
@@ -59,9 +62,10 @@ impl SocketBinder {
         links: Vec<OwnLink>,
         deliver: impl Fn(Sockets) -> bool + Send + 'static,
     ) -> anyhow::Result<(Self, Sockets)> {
-        let own = Own { links, port: config.port, resolved: BTreeMap::new() };
+        let own = Own { links, witnesses: Vec::new(), port: config.port, resolved: BTreeMap::new() };
         let waker = EventFd::from_flags(EfdFlags::EFD_NONBLOCK | EfdFlags::EFD_CLOEXEC)?;
-        let mailbox = Arc::new(Mailbox { wanted: ArcSwap::from_pointee(own.wanted()), waker });
+        let mailbox =
+            Arc::new(Mailbox { wanted: ArcSwap::from_pointee(own.wanted()), witnesses: ArcSwap::default(), waker });
         let news = interface_news().context("cannot watch the network interfaces")?;
         let mut bindings = Bindings { group: config.multicast, ..Bindings::default() };
         bindings.refresh(&own.wanted());
@@ -94,14 +98,21 @@ impl SocketBinder {
         self.post();
     }
 
+    pub fn set_witnesses<'a>(&mut self, nodes: impl Iterator<Item = &'a NodeSpec>) {
+        let lone = nodes.filter(|node| node.witness && node.addresses.len() == 1);
+        self.own.witnesses = lone.flat_map(|node| node.addresses.clone()).collect();
+        self.post();
+    }
+
     pub fn resolved(&mut self, name: String, addresses: Vec<IpAddr>) {
         self.own.resolved.insert(name, addresses);
         self.post();
     }
 
     fn post(&self) {
-        let wanted = self.own.wanted();
-        if wanted != **self.mailbox.wanted.load() {
+        let (wanted, witnesses) = (self.own.wanted(), self.own.witnesses());
+        if wanted != **self.mailbox.wanted.load() || witnesses != **self.mailbox.witnesses.load() {
+            self.mailbox.witnesses.store(Arc::new(witnesses));
             self.mailbox.wanted.store(Arc::new(wanted));
             let _ = self.mailbox.waker.write(1);
         }
@@ -109,6 +120,18 @@ impl SocketBinder {
 }
 
 impl Own {
+    fn witnesses(&self) -> Vec<SocketAddr> {
+        let at = |address: &Address| {
+            let ips = match &address.host {
+                Host::Ip(ip) => vec![*ip],
+                Host::Name(name) => self.resolved.get(name).cloned().unwrap_or_default(),
+            };
+            let port = address.port.unwrap_or(self.port);
+            ips.into_iter().map(move |ip| SocketAddr::new(ip, port))
+        };
+        self.witnesses.iter().flat_map(at).collect()
+    }
+
     fn wanted(&self) -> Vec<Wanted> {
         let port = |address: &Address| address.port.unwrap_or(self.port);
         let ips = |address: &Address| match &address.host {
@@ -133,6 +156,7 @@ impl Own {
 struct Bindings {
     group: Option<SocketAddr>,
     sockets: Sockets,
+    witnesses: Arc<Vec<SocketAddr>>,
     /// Where the group's socket has joined.
     joined: Vec<Interface>,
     /// One of those may have been replaced by another of the same number.
@@ -144,8 +168,10 @@ impl Bindings {
     fn run(mut self, mailbox: &Mailbox, news: &OwnedFd, deliver: impl Fn(Sockets) -> bool) {
         loop {
             let mut sources = [mailbox.waker.as_fd(), news.as_fd()].map(|fd| PollFd::new(fd, PollFlags::POLLIN));
-            let _ = poll(&mut sources, if self.failed.is_empty() { PollTimeout::NONE } else { RETRY_MS.into() });
+            let idle = if self.witnesses.is_empty() { PollTimeout::NONE } else { routed::RECHECK_MS.into() };
+            let _ = poll(&mut sources, if self.failed.is_empty() { idle } else { RETRY_MS.into() });
             let _ = mailbox.waker.read();
+            self.witnesses = mailbox.witnesses.load_full();
             self.rejoin |= any_was_removed(news, &self.joined);
             if self.refresh(&mailbox.wanted.load()) && !deliver(self.sockets.clone()) {
                 return;
@@ -177,7 +203,9 @@ impl Bindings {
         {
             self.fail(group, None, &cause, &reported);
         }
-        identities(&old) != identities(&self.sockets)
+        self.sockets.routed = routed::open(&self.witnesses, &self.sockets, &old);
+        let routes = |sockets: &Sockets| Vec::from_iter(sockets.routed.iter().map(|(to, from)| (*to, from.address)));
+        identities(&old) != identities(&self.sockets) || routes(&old) != routes(&self.sockets)
     }
 
     /// Of a name's several addresses, it is enough that this host has one.

@@ -88,6 +88,7 @@ impl<P: Policy> Totem<P> {
         let mut transport = Transport::new(me.id, me.incarnation, setup.cluster, timing);
         transport.set_keys(setup.key, &[]);
         transport.multicast = setup.multicast;
+        transport.witness = me.witness;
         let id = RingId { seq: reserved.after(1), representative: me.id };
         let ring = Arc::new(Ring { id, members: vec![me], leader: None });
         // Rounds and attempts are numbered from here, so that nothing meant for an earlier run fits.

@@ -3,6 +3,7 @@
 mod batch;
 mod chunks;
 mod path;
+mod probe;
 mod session;
 mod window;
 
@@ -12,6 +13,7 @@ use std::net::SocketAddr;
 
 use chunks::{Chunk, Chunks, Pieces, Progress};
 pub use path::Path;
+pub use probe::Probe;
 use session::{Challenge, Session};
 pub use session::{Opened, Origin, Welcome};
 
@@ -72,6 +74,7 @@ pub struct Transport {
     pub links: u8,
     /// Every link number, the preferred one first.
     preference: [u8; MAX_LINKS],
+    pub witness: bool,
     pub multicast: Option<SocketAddr>,
     pub timing: Timing,
     pub contacts: BTreeMap<NodeId, Contact>,
@@ -100,6 +103,7 @@ impl Transport {
             counter: 0,
             links: 1,
             preference: std::array::from_fn(|link| link as u8),
+            witness: false,
             multicast: None,
             timing,
             contacts: BTreeMap::new(),
@@ -221,7 +225,7 @@ impl Transport {
                 }
                 let before = transmit.to.len();
                 if let Some(path) = contact.and_then(|contact| contact.paths.get(usize::from(link))) {
-                    transmit.to.extend(path.addresses(now, self.timing));
+                    transmit.to.extend(path.addresses(now, self.timing, self.witness));
                 }
                 unlocated |= transmit.to.len() == before;
             }

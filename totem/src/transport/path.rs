@@ -24,9 +24,10 @@ pub struct Path {
 }
 
 impl Path {
-    /// Once a peer is heard at one of its configured addresses, the others are spared.
-    pub fn addresses(&self, now: BootTime, timing: Timing) -> impl Iterator<Item = SocketAddr> + '_ {
-        let settled = self.learned.is_some_and(|learned| self.configured.contains(&learned))
+    /// Once a peer is heard at one of its configured addresses, the others are spared. For a `witness` any address
+    /// counts, since a peer calls it from whichever its routes give.
+    pub fn addresses(&self, now: BootTime, timing: Timing, witness: bool) -> impl Iterator<Item = SocketAddr> + '_ {
+        let settled = self.learned.is_some_and(|learned| witness || self.configured.contains(&learned))
             && self.heard_at.is_some_and(|at| now < at + timing.timeout);
         let others = self.configured.iter().copied().filter(move |address| !settled && Some(*address) != self.learned);
         self.learned.into_iter().chain(others)

@@ -29,7 +29,7 @@ pub(super) struct Challenge {
 }
 
 #[derive(Encode, Decode)]
-enum Handshake {
+pub(super) enum Handshake {
     #[n(0)]
     Challenge(#[n(0)] u64),
     #[n(1)]
@@ -37,6 +37,9 @@ enum Handshake {
     /// Another live daemon has your id.
     #[n(2)]
     Taken,
+    /// A challenge from a program that wants no session.
+    #[n(3)]
+    Probe(#[n(0)] u64),
 }
 
 /// Where a packet came from.
@@ -145,7 +148,9 @@ impl Transport {
         payload: &[u8],
     ) -> Result<Option<u64>, Rejection> {
         match codec::decode(payload) {
-            Ok(Handshake::Challenge(nonce)) => self.send_handshake(from, header, &Handshake::Proof(nonce)),
+            Ok(Handshake::Challenge(nonce) | Handshake::Probe(nonce)) => {
+                self.send_handshake(from, header, &Handshake::Proof(nonce))
+            }
             Ok(Handshake::Proof(nonce)) => return Ok(Some(nonce)),
             Ok(Handshake::Taken) => self.reject(now, Rejection::DuplicateId, from, Some(self.me)),
             Err(Unreadable::Newer) => {}
@@ -170,8 +175,12 @@ impl Transport {
         if self.contacts.len() >= MAX_CONTACTS && !self.contacts.contains_key(&header.from) {
             return Err(Rejection::Rubbish);
         }
-        self.note_key(header.key);
         let is_handshake = header.channel == Channel::Handshake;
+        // It must leave no contact, which blank nodes would take for a cluster that they cannot hear.
+        if is_handshake && matches!(codec::decode(payload), Ok(Handshake::Probe(_))) {
+            return self.answer_handshake(now, from, header, payload).map(|_| Opened::Nothing);
+        }
+        self.note_key(header.key);
         let proof = if is_handshake { self.answer_handshake(now, from, header, payload)? } else { None };
         let (t, nonce) = (self.timing, self.rng.u64(..));
         let contact = self.contacts.entry(header.from).or_default();
