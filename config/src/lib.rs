@@ -6,6 +6,7 @@
 mod access;
 mod amend;
 mod check;
+mod device;
 pub mod diagnostic;
 mod document;
 mod host;
@@ -29,6 +30,7 @@ use totem::{Key, NodeId};
 
 pub use access::{Access, Allowed, AllowedIds};
 pub use amend::{Amended, Roster, amend_file};
+pub use device::{DEVICE_ID, Device, QNETD_PORT};
 pub use diagnostic::{Diagnostic, Error};
 pub use document::{DEFAULT_PORT, Document, Local, LocalAddress, QuorumTable, Transport, id_from_address};
 pub use import::Import;
@@ -39,6 +41,7 @@ pub use value::{check_name, format_duration, parse_address, parse_duration};
 use diagnostic::Source;
 
 pub const DEFAULT_PATH: &str = "/etc/quorumd/quorumd.toml";
+pub const COROSYNC_PATH: &str = "/etc/corosync/corosync.conf";
 pub const DEFAULT_KEY_PATH: &str = "/etc/quorumd/key";
 
 /// A config that has passed every check that needs nothing but the file.

@@ -14,6 +14,8 @@ use super::{Document, Local, LocalAddress, id_from_address};
 /// Look-ups run side by side, so that a dead resolver costs one timeout and not one for each node.
 const RESOLVER_THREADS: usize = 32;
 
+type Nodes<'a> = [(NodeId, &'a NodeSpec)];
+
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Located {
     Found(Identity),
@@ -79,11 +81,11 @@ fn is_short_form(a: &str, b: &str) -> bool {
 
 /// The one node that passes `test`, if any does.
 fn only<'a>(
-    document: &'a Document,
+    nodes: &Nodes<'a>,
     by: &'static str,
     test: impl Fn(NodeId, &'a NodeSpec) -> bool,
 ) -> Option<Result<Located, Problem>> {
-    let ids: Vec<NodeId> = document.nodes.iter().filter(|(id, node)| test(**id, node)).map(|(id, _)| *id).collect();
+    let ids: Vec<NodeId> = nodes.iter().filter(|(id, node)| test(*id, node)).map(|(id, _)| *id).collect();
     match ids[..] {
         [] => None,
         [id] => Some(Ok(Located::Found(Identity { id, by, local: None }))),
@@ -96,42 +98,59 @@ fn only<'a>(
 
 fn search(document: &Document, machine: &impl Machine) -> Result<Located, Problem> {
     let interfaces = interfaces(machine)?;
-    let own: BTreeSet<IpAddr> = interfaces.iter().map(|interface| interface.ip).collect();
     let host_name = machine.host_name().to_lowercase();
+    // A witness may share a host with a full node, so it comes second.
+    let (witnesses, full): (Vec<_>, Vec<_>) =
+        document.nodes.iter().map(|(id, node)| (*id, node)).partition(|(_, node)| node.witness);
+    let found = search_among(document, &full, &interfaces, &host_name, machine)
+        .or_else(|| search_among(document, &witnesses, &interfaces, &host_name, machine));
+    found.unwrap_or_else(|| {
+        Ok(Located::NotYet(format!(
+            "no [[node]] has this host's name ({host_name:?}) or one of its addresses ({}); list it, or give --node",
+            some_of(BTreeSet::from_iter(interfaces.iter().map(|interface| interface.ip)))
+        )))
+    })
+}
+
+fn search_among(
+    document: &Document,
+    nodes: &Nodes<'_>,
+    interfaces: &[Interface],
+    host_name: &str,
+    machine: &impl Machine,
+) -> Option<Result<Located, Problem>> {
+    let own: BTreeSet<IpAddr> = interfaces.iter().map(|interface| interface.ip).collect();
     let named = |same: fn(&str, &str) -> bool| {
-        only(document, "its host name", |_, node| {
+        only(nodes, "its host name", |_, node| {
             let mut names = node.name.as_deref().into_iter().chain(host_names(node));
-            names.any(|name| same(name.to_lowercase().trim_end_matches('.'), &host_name))
+            names.any(|name| same(name.to_lowercase().trim_end_matches('.'), host_name))
         })
     };
     let by_resolving = || {
-        let resolved = resolve_all(document, machine);
+        let resolved = resolve_all(nodes, machine);
         let has = |id, test: &dyn Fn(&IpAddr) -> bool| resolved.iter().any(|(node, ip)| *node == id && test(ip));
         // Debian maps a host's own name to 127.0.1.1, which is on no interface.
-        only(document, "its address", |id, _| has(id, &|ip| !ip.is_loopback() && own.contains(ip)))
-            .or_else(|| only(document, "a name that resolves to loopback", |id, _| has(id, &IpAddr::is_loopback)))
-    };
-    let is_own = |id, (link, address)| {
-        literal_ip(address).is_some_and(|ip| match document.zones.get(&(Some(id), link)) {
-            Some(zone) => interfaces.iter().any(|interface| interface.ip == ip && interface.zones.contains(zone)),
-            None => ip.is_loopback() || own.contains(&ip),
+        only(nodes, "its address", |id, _| has(id, &|ip| !ip.is_loopback() && own.contains(ip))).or_else(|| {
+            only(nodes, "a name that resolves to loopback", |id, node| !node.witness && has(id, &IpAddr::is_loopback))
         })
     };
-    only(document, "its address", |id, node| node.addresses.iter().enumerate().any(|link| is_own(id, link)))
+    let is_own = |id, node: &NodeSpec, (link, address): (usize, &Address)| {
+        literal_ip(address).is_some_and(|ip| match document.zones.get(&(Some(id), link)) {
+            Some(zone) => interfaces.iter().any(|interface| interface.ip == ip && interface.zones.contains(zone)),
+            // Every host has these, so a node whose own address is late would take itself for such a witness.
+            None if ip.is_loopback() => !node.witness,
+            None => own.contains(&ip),
+        })
+    };
+    only(nodes, "its address", |id, node| node.addresses.iter().enumerate().any(|link| is_own(id, node, link)))
         .or_else(|| named(|a, b| a == b))
         .or_else(|| named(is_short_form))
         .or_else(by_resolving)
-        .unwrap_or_else(|| {
-            Ok(Located::NotYet(format!(
-                "no [[node]] has this host's name ({host_name:?}) or one of its addresses ({}); list it, or give --node",
-                some_of(&own)
-            )))
-        })
 }
 
-fn resolve_all(document: &Document, machine: &impl Machine) -> Vec<(NodeId, IpAddr)> {
+fn resolve_all(nodes: &Nodes<'_>, machine: &impl Machine) -> Vec<(NodeId, IpAddr)> {
     let names: Vec<(NodeId, &str)> =
-        document.nodes.iter().flat_map(|(&id, node)| host_names(node).map(move |name| (id, name))).collect();
+        nodes.iter().flat_map(|&(id, node)| host_names(node).map(move |name| (id, name))).collect();
     let resolve = |share: &[(NodeId, &str)]| -> Vec<(NodeId, IpAddr)> {
         share.iter().flat_map(|&(id, name)| machine.resolve(name).into_iter().map(move |ip| (id, ip))).collect()
     };
@@ -259,6 +278,19 @@ mod tests {
         let nodes = "node = [{ id = 1, addresses = 'fe80::1%eth1' }, { id = 2, addresses = 'fe80::2%eth0' }]";
         assert_eq!(outcome(nodes, 0, 0, Fake("x", &["fe80::1", "fe80::2"])), "2");
         assert_eq!(outcome(&nodes.replace("eth1", "2"), 0, 0, Fake("x", &["fe80::1"])), "1");
+    }
+
+    #[test]
+    fn a_node_is_never_taken_for_the_witness_on_its_host() {
+        let with = |address: &str| {
+            LISTED.replace("},\n    ]", &format!("}}, {{ id = 9, addresses = ['{address}'], witness = true }}]"))
+        };
+        for address in ["127.0.0.1", "192.0.2.9"] {
+            assert_eq!(outcome(&with(address), 0, 0, Fake("x", &["192.0.2.1", "192.0.2.9"])), "1");
+            assert_eq!(outcome(&with(address), 0, 0, Fake("a", &["192.0.2.9"])), "1");
+        }
+        assert_eq!(outcome(&with("127.0.0.1"), 0, 0, Fake("x", &[])), "not yet");
+        assert_eq!(outcome(&with("192.0.2.9"), 0, 0, Fake("x", &["192.0.2.9"])), "9");
     }
 
     #[test]

@@ -12,7 +12,7 @@ use super::{Context, Outcome};
 #[derive(clap::Args)]
 pub struct Args {
     /// A file of corosync 2 or 3
-    #[arg(value_name = "COROSYNC_CONF", default_value = "/etc/corosync/corosync.conf")]
+    #[arg(value_name = "COROSYNC_CONF", default_value = quorumd_config::COROSYNC_PATH)]
     file: PathBuf,
 }
 

@@ -19,11 +19,13 @@ mod ok_to_stop;
 mod reset;
 mod run;
 mod status;
+mod switch;
 mod text;
 mod top;
 mod wait;
 mod watch;
 mod why;
+mod witness;
 
 use std::process::ExitCode;
 
@@ -88,6 +90,12 @@ enum Command {
     Check(check::Args),
     /// Print a corosync.conf as TOML; what has no equivalent is named on standard error
     Import(import::Args),
+    /// Replace the quorum device of a corosync.conf
+    #[command(subcommand)]
+    Witness(witness::Command),
+    /// For the package quorumd-corosync
+    #[command(subcommand, hide = true)]
+    Switch(switch::Command),
     /// Measure this node's speed
     Bench(bench::Args),
 }
@@ -118,6 +126,8 @@ pub fn main() -> ExitCode {
         Command::Keygen(args) => keygen::run(args, &context),
         Command::Check(args) => check::run(args, &context),
         Command::Import(args) => import::run(args, &context),
+        Command::Witness(command) => witness::run(command, &context),
+        Command::Switch(command) => switch::run(command, &context),
         Command::Bench(args) => bench::run(args, &context),
     };
     outcome.unwrap_or_else(|error| context.fail(&error))

@@ -66,15 +66,15 @@ name = "birch"
 addresses = ["birch"]
 
 [[node]]
-id = 2
-addresses = ["arbiter"]
-votes = 2
-witness = true
-
-[[node]]
 id = 1073742357
 addresses = ["192.0.2.21", "[2001:db8::1]:6000"]
 votes = 2
+
+[[node]]
+id = 4294967295
+addresses = ["arbiter"]
+votes = 2
+witness = true
 "#;
 
 /// A host that knows a few names.

@@ -1,6 +1,6 @@
 //! Corosync's keys as ours. Values stay text, for the config's reader to check.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::net::{IpAddr, Ipv4Addr};
 use std::time::Duration;
 
@@ -12,7 +12,7 @@ use crate::diagnostic::{Problem, Span};
 use crate::host::Machine;
 use crate::links::{LOWEST_LINK_PRIORITY, with_zone};
 use crate::tree::{Item, Value};
-use crate::{DEFAULT_PORT, format_duration, id_from_address, read};
+use crate::{DEFAULT_PORT, DEVICE_ID, QNETD_PORT, format_duration, id_from_address, read};
 
 const DEFAULT_TOKEN_MS: u64 = 3000;
 const DEFAULT_COEFFICIENT_MS: u64 = 650;
@@ -281,18 +281,25 @@ impl<'a> Translator<'a> {
 
     fn witness(&mut self, nodes: &[Item]) -> Result<Option<Item>, Problem> {
         let Some(host) = self.conf.get("quorum.device.net.host") else { return Ok(None) };
-        let ids = nodes.iter().filter_map(|node| field(node, "id")).map(|id| read::id(id).map(|id| id.get()));
-        let ids = ids.collect::<Result<BTreeSet<_>, _>>()?;
-        let id = (1..).find(|id| !ids.contains(id)).unwrap_or(0);
+        let address = read::address(&host.take())?;
+        let written = self.conf.get("quorum.device.net.witness_port").map(|entry| read::port(&entry.take()));
+        // On a node's own address, that node has the cluster's port.
+        let is_here = |entry: &Entry| entry.path.starts_with("nodelist.") && entry.value == host.value;
+        let port = written.transpose()?.or(self.conf.entries.iter().any(is_here).then_some(QNETD_PORT));
+        let address = Address { port: address.port.or(port), ..address };
         let votes = nodes.iter().map(|node| field(node, "votes").map_or(Ok(1), |votes| votes.number(0..=MAX_VOTES)));
         let listed_votes: u64 = votes.map(|votes| votes.map(u64::from)).sum::<Result<_, _>>()?;
         // Votequorum's default for a device.
         let votes = number(self.conf.get("quorum.device.votes"))?.unwrap_or(listed_votes.saturating_sub(1));
-        let message = format!("the quorum device becomes node {id}, a witness with `votes = {votes}`");
-        self.note(host.span.clone(), message, "run quorumd on that host in place of qnetd, with this config and key");
+        let message = format!("the quorum device becomes node {DEVICE_ID}, a witness with `votes = {votes}`");
+        self.note(host.span.clone(), message, "it takes the place of qnetd; `quorumctl witness setup` starts it");
         let span = &host.span;
-        let keys =
-            [text("id", span, id), host.take_as("addresses"), text("votes", span, votes), text("witness", span, true)];
+        let keys = [
+            text("id", span, DEVICE_ID),
+            text("addresses", span, address),
+            text("votes", span, votes),
+            text("witness", span, true),
+        ];
         Ok(Some(table("node", span, keys.map(Some))))
     }
 

@@ -4,7 +4,7 @@ use std::io;
 use std::sync::Arc;
 
 use quorum::{Answer, Config, Refusal, RefusalKind, Reply, Request};
-use quorumd_config::{ConfigFile, Loaded, Located, OwnLink};
+use quorumd_config::{ConfigFile, Device, Loaded, Located, OwnLink};
 use tokio::sync::{mpsc, watch};
 use tracing::{info, warn};
 
@@ -57,6 +57,7 @@ impl Reloader {
             let (old, new) = (&self.started.cluster_name, &config.cluster_name);
             return Err(invalid(format!("this host is in cluster {old:?}, not {new:?}; a cluster cannot be renamed")));
         }
+        self.require_witness(&file)?;
         let handle = self.handle.clone();
         let ask = |dry_run| -> Answer {
             let request = Request::Reload { settings: config.settings.clone(), dry_run, by_signal };
@@ -86,6 +87,15 @@ impl Reloader {
             Reply::Done(lines) => Reply::Done([lines, notes].concat()),
             other => other,
         })
+    }
+
+    /// A quorum device that came in without its witness would cost the quorum at the next failure.
+    fn require_witness(&self, file: &ConfigFile) -> Result<(), Refusal> {
+        let Some(device) = Device::of(file).filter(|device| device.id != self.started.id) else { return Ok(()) };
+        let nodes = self.handle.ask_blocking(Command::Report)?.nodes;
+        let is_in =
+            nodes.iter().any(|it| it.id == device.id && it.listed && it.spec.addresses.contains(device.address));
+        if is_in { Ok(()) } else { device.check().map_err(|error| invalid(error.one_line())) }
     }
 
     /// A reload never changes the key, but the next start would meet this.

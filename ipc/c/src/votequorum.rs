@@ -14,6 +14,7 @@ use crate::tracker::{Event, Model, RingId, Tracker};
 
 const MEMBER: u32 = 1;
 const DEAD: u32 = 2;
+const DEVICE_NAME: &[u8] = b"Qdevice";
 
 #[repr(C)]
 pub struct Node {
@@ -137,6 +138,7 @@ export!(
         let info = info.map(|info| info.write(Info::EMPTY));
         let tracker = &ALL.get(handle)?.tracker;
         let (node_id, facts) = tracker.daemon.node(node)?;
+        let votes_with_device = facts.member && facts.device.is_some_and(|device| device.present);
         let flags_from_bit_0 = [
             facts.two_node,
             tracker.is_quorate()?,
@@ -144,7 +146,15 @@ export!(
             facts.last_man_standing,
             facts.auto_tie_breaker,
             facts.allow_downscale,
+            // The device is registered, is alive, and casts its vote.
+            facts.device.is_some(),
+            votes_with_device,
+            votes_with_device,
         ];
+        let mut qdevice_name = [0; _];
+        if facts.device.is_some() {
+            qdevice_name[..DEVICE_NAME.len()].copy_from_slice(DEVICE_NAME);
+        }
         *given(info)? = Info {
             node_id,
             node_state: if facts.member { MEMBER } else { DEAD },
@@ -154,7 +164,8 @@ export!(
             total_votes: facts.total_votes,
             quorum: facts.quorum,
             flags: flags_from_bit_0.into_iter().rev().fold(0, |flags, set| flags << 1 | u32::from(set)),
-            ..Info::EMPTY
+            qdevice_votes: facts.device.map_or(0, |device| device.votes),
+            qdevice_name,
         };
         Ok(())
     }

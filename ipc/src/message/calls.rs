@@ -249,6 +249,16 @@ pub struct NodeFacts {
     pub last_man_standing: bool,
     pub auto_tie_breaker: bool,
     pub allow_downscale: bool,
+    #[serde(default)]
+    pub device: Option<DeviceFacts>,
+}
+
+/// The witnesses, as one quorum device.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct DeviceFacts {
+    pub present: bool,
+    /// Of those that are present, if any is.
+    pub votes: u32,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]

@@ -40,12 +40,17 @@ def eventually(holds: Callable[[], object], what: str) -> None:
 
 
 class Host:
-    """It boots a copy of `image`, and is shut down by `cleanup`."""
+    """It boots `image`, which it leaves as it is, and is shut down by `cleanup`."""
 
     def __init__(self, number: int, network: Network, image: Path, folder: Path, cleanup: ExitStack) -> None:
         self.number, self.name, self.address = number, (*NAMES, SPARE)[number - 1], network.address(number)
         self.root = folder / self.name
-        subprocess.run(["cp", "-a", image, self.root], check=True)
+        changes = folder / f"{self.name}.changes"
+        for path in (self.root, changes / "files", changes / "work"):
+            path.mkdir(parents=True)
+        layers = f"lowerdir={image.resolve()},upperdir={changes}/files,workdir={changes}/work,volatile"
+        subprocess.run(["mount", "-t", "overlay", "-o", layers, "overlay", self.root], check=True)
+        cleanup.callback(subprocess.run, ["umount", "--lazy", self.root], check=True)
         for name in ("machine-id", "hostname"):
             (self.root / "etc" / name).unlink(missing_ok=True)
         label = f"lab{os.getpid()}-{self.name}"
@@ -86,7 +91,7 @@ class Host:
 
 
 def add_image_option(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--image", type=Path, help="a Debian root with systemd, to copy; by default one is made")
+    parser.add_argument("--image", type=Path, help="a Debian root with systemd, to boot; by default one is made")
 
 
 def boot(count: int, image: Path | None, cleanup: ExitStack) -> list[Host]:

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use quorum::{Host, NodeReport, Report};
 use quorumd_config::Loaded;
-use quorumd_ipc::corosync::{LinkFacts, NodeFacts};
+use quorumd_ipc::corosync::{DeviceFacts, LinkFacts, NodeFacts};
 
 use crate::handle::{Command, Gone, NodeHandle};
 
@@ -70,6 +70,16 @@ impl Facts {
             last_man_standing: options.last_man_standing.is_some(),
             auto_tie_breaker: options.tie_breaker.is_some(),
             allow_downscale: options.allow_downscale,
+            device: self.device(),
         })
+    }
+
+    /// pcs adds up the votes of the nodes and the device, to tell whether a stop would cost the quorum.
+    fn device(&self) -> Option<DeviceFacts> {
+        let witnesses = || self.report.nodes.iter().filter(|it| it.spec.witness && it.listed && !self.is_local(it));
+        let votes_now = |node: &NodeReport| node.absence.is_none() && !node.stateless && !node.suspended;
+        let present = witnesses().any(votes_now);
+        let votes = witnesses().filter(|node| votes_now(node) == present).map(|node| node.spec.votes).sum();
+        witnesses().next().map(|_| DeviceFacts { present, votes })
     }
 }
