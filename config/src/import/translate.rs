@@ -281,12 +281,12 @@ impl<'a> Translator<'a> {
 
     fn witness(&mut self, nodes: &[Item]) -> Result<Option<Item>, Problem> {
         let Some(host) = self.conf.get("quorum.device.net.host") else { return Ok(None) };
-        let address = read::address(&host.take())?;
+        let (address, zone) = read::address(&host.take())?;
         let written = self.conf.get("quorum.device.net.witness_port").map(|entry| read::port(&entry.take()));
         // On a node's own address, that node has the cluster's port.
         let is_here = |entry: &Entry| entry.path.starts_with("nodelist.") && entry.value == host.value;
         let port = written.transpose()?.or(self.conf.entries.iter().any(is_here).then_some(QNETD_PORT));
-        let address = Address { port: address.port.or(port), ..address };
+        let address = with_zone(Address { port: address.port.or(port), ..address }, zone.as_ref());
         let votes = nodes.iter().map(|node| field(node, "votes").map_or(Ok(1), |votes| votes.number(0..=MAX_VOTES)));
         let listed_votes: u64 = votes.map(|votes| votes.map(u64::from)).sum::<Result<_, _>>()?;
         // Votequorum's default for a device.

@@ -18,11 +18,11 @@ pub fn open(witnesses: &[SocketAddr], links: &Sockets, old: &Sockets) -> Vec<(So
     let usual = links.links.first().map_or(&[][..], Vec::as_slice);
     for &witness in witnesses {
         let Some(source) = source_for(witness) else { continue };
-        let serves = |own: IpAddr| {
-            own.is_ipv4() == source.is_ipv4()
-                && (own == source || own.is_unspecified() || Interface::of(own) == Interface::of(source))
+        let serves = |own: SocketAddr| {
+            let shares_interface = || Interface::of(own) == Interface::of(SocketAddr::new(source, 0));
+            own.is_ipv4() == source.is_ipv4() && (own.ip() == source || own.ip().is_unspecified() || shares_interface())
         };
-        if usual.iter().any(|own| serves(own.address.ip())) {
+        if usual.iter().any(|own| serves(own.address)) {
             continue;
         }
         let mut open = links.links.iter().flatten().chain(routed.iter().chain(&old.routed).map(|(_, bound)| bound));

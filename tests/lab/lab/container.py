@@ -50,7 +50,7 @@ class Host:
             path.mkdir(parents=True)
         layers = f"lowerdir={image.resolve()},upperdir={changes}/files,workdir={changes}/work,volatile"
         subprocess.run(["mount", "-t", "overlay", "-o", layers, "overlay", self.root], check=True)
-        cleanup.callback(subprocess.run, ["umount", "--lazy", self.root], check=True)
+        cleanup.callback(lambda: subprocess.run(["umount", "--lazy", self.root], check=True))
         for name in ("machine-id", "hostname"):
             (self.root / "etc" / name).unlink(missing_ok=True)
         label = f"lab{os.getpid()}-{self.name}"
