@@ -83,6 +83,16 @@ impl ConfigFile {
         Ok(Self { path: source.path.clone(), document, warnings, corosync_keys, corosync_links })
     }
 
+    pub fn is_corosync_conf(&self) -> bool {
+        !self.corosync_keys.is_empty()
+    }
+
+    /// The fingerprint of a corosync.conf's `cluster_uuid`.
+    pub fn cluster_uuid(&self) -> Option<u64> {
+        let (_, uuid) = self.corosync_keys.iter().rfind(|(key, _)| key == "totem.cluster_uuid")?;
+        (!uuid.is_empty()).then(|| totem::fingerprint(uuid.to_lowercase().as_bytes()))
+    }
+
     /// A relative `key_file` starts from the config's folder.
     pub fn key_path(&self) -> PathBuf {
         let written = self.document.key_file.as_deref().unwrap_or(Path::new(DEFAULT_KEY_PATH));
@@ -129,6 +139,8 @@ impl ConfigFile {
             cluster_name: document.cluster_name.clone(),
             key,
             join_only: document.join_only,
+            governs: self.is_corosync_conf(),
+            cluster_uuid: self.cluster_uuid(),
             feature_level: quorum::FEATURE_LEVEL,
             port: document.port(),
             multicast: document.group().map(|group| SocketAddr::new(group, document.port())),

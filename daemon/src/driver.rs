@@ -167,6 +167,7 @@ impl Driver {
                 self.node.handle_stop(now);
             }
             Command::ClockStopped(lost) => self.node.handle_clock_stopped(now, lost),
+            Command::ClusterUuid(uuid) => self.node.handle_cluster_uuid(now, uuid),
             Command::Written(durable) => self.node.handle_written(now, durable),
             Command::File(settings) => self.node.handle_file(now, settings),
             Command::Resolved(name, addresses) => {

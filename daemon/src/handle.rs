@@ -45,6 +45,8 @@ pub enum Command {
     ClockStopped(Duration),
     /// From the resolver: what a host name stands for now.
     Resolved(String, Vec<IpAddr>),
+    /// From a reload: the fingerprint of the file's `cluster_uuid`.
+    ClusterUuid(u64),
     /// From a reload: this host's own addresses, one for each link.
     Rebind(Vec<OwnLink>),
     /// From the thread that watches the config file: what it says now, or `None` if it is of no use.

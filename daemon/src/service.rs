@@ -84,7 +84,10 @@ pub fn main(demo: fn(bool) -> ExitCode) -> ExitCode {
             ExitCode::SUCCESS
         }
         Ok(Exit::Removed) => {
-            let advice = store::reset_advice(&cli.state_dir);
+            let advice = match ConfigFile::load(&cli.config).is_ok_and(|file| file.is_corosync_conf()) {
+                true => "just start it".to_owned(),
+                false => store::reset_advice(&cli.state_dir),
+            };
             warn!("this node has left its cluster, or was removed from it. If it is added again, {advice}");
             systemd::finish_early("removed from the cluster");
             ExitCode::SUCCESS
@@ -114,8 +117,15 @@ fn run(cli: &Cli) -> anyhow::Result<Exit> {
 fn start(cli: &Cli, signals: Signals, activated: Option<&UnixListener>) -> anyhow::Result<Exit> {
     let file = ConfigFile::load(&cli.config)?;
     let (key, key_warnings) = file.read_key()?;
-    let store = Store::open_or_create(&cli.state_dir)?;
-    let stored = store.load()?;
+    let mut store = Store::open_or_create(&cli.state_dir)?;
+    let mut stored = store.load()?;
+    if let Some(Superseded { cause, successor }) = superseded(cli, &file, &stored)? {
+        let copy = store.keep_copy().context("cannot keep a copy of the old state, so it is left as it was")?;
+        store.replace(&successor).with_context(|| format!("cannot write to {}", cli.state_dir.display()))?;
+        let kept = copy.map(|copy| format!("; the old state is kept in {}", copy.display())).unwrap_or_default();
+        warn!("{cause}, so it starts afresh{kept}");
+        stored = store.load()?;
+    }
     check_owner(cli, &file, &stored)?;
     if stored.is_removed() {
         return Ok(Exit::Removed);
@@ -142,6 +152,34 @@ fn start(cli: &Cli, signals: Signals, activated: Option<&UnixListener>) -> anyho
     let path = cli.socket.clone();
     threads::spawn("unlink", move || _ = fs::remove_file(path).map(|()| socket))?.wait_briefly();
     outcome
+}
+
+struct Superseded {
+    cause: String,
+    /// The entry that takes the state's place.
+    successor: Vec<u8>,
+}
+
+/// Corosync's tools know of no state folder, so under a corosync.conf the daemon clears up after them.
+fn superseded(cli: &Cli, file: &ConfigFile, stored: &Stored) -> Result<Option<Superseded>, config::Error> {
+    let Some((id, cluster)) = stored.owner().filter(|_| file.is_corosync_conf()) else { return Ok(None) };
+    let afresh = |cause: String| Ok(Some(Superseded { cause, successor: Stored::blank_entry() }));
+    if cluster != file.document.cluster_name {
+        return afresh(format!("this host was in cluster {cluster:?}, and its file now names another"));
+    }
+    if stored.cluster_uuid().zip(file.cluster_uuid()).is_some_and(|(old, new)| old != new) {
+        return afresh("this host's file has another cluster_uuid than it had".to_owned());
+    }
+    if stored.is_removed() {
+        let cause = "this host was removed from its cluster".to_owned();
+        return Ok(Some(Superseded { cause, successor: Stored::reset_entry() }));
+    }
+    // Where the file is in doubt, as with a floating address, the stored id decides.
+    let now = match cli.node {
+        Some(_) => id,
+        None => locate(file, None, None).or_else(|_| locate(file, None, Some(id)))?.id,
+    };
+    if now == id { Ok(None) } else { afresh(format!("this host was node {id}, and its file now makes it node {now}")) }
 }
 
 fn check_owner(cli: &Cli, file: &ConfigFile, stored: &Stored) -> Result<(), ForeignState> {

@@ -29,6 +29,10 @@ pub struct Config {
     pub key: Key,
     /// This host never founds the cluster.
     pub join_only: bool,
+    /// The file is a corosync.conf, which counts for more against the record.
+    pub governs: bool,
+    /// The fingerprint of its `cluster_uuid`.
+    pub cluster_uuid: Option<u64>,
     /// The port of every address that carries none.
     pub port: u16,
     /// The group, under the multicast transport.

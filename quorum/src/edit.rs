@@ -69,7 +69,7 @@ pub fn apply(voter_set: &VoterSet, edit: &Edit, present: &[NodeId]) -> Result<Vo
     }
 }
 
-fn with_settings(voter_set: &VoterSet, settings: &Settings, waits: impl Fn(NodeId) -> bool) -> VoterSet {
+pub fn with_settings(voter_set: &VoterSet, settings: &Settings, waits: impl Fn(NodeId) -> bool) -> VoterSet {
     let mut next = VoterSet { options: settings.options.clone(), listed: settings.listed, ..voter_set.clone() };
     voter_set.voters.keys().filter(|id| !settings.nodes.contains_key(id)).for_each(|id| next.remove(*id));
     for (id, spec) in &settings.nodes {

@@ -16,8 +16,8 @@ use crate::rules::Rules;
 use crate::stored::Local;
 use crate::version::RecordVersion;
 use crate::voter_set::VoterSet;
-use crate::voter_state::{self, Ballot, FileTerms, IdRun, Permit, Verdict, VoterState};
-use crate::{Absence, Config, Obstacle, Settings, founding, judge, timing};
+use crate::voter_state::{self, Ballot, FileState, FileTerms, IdRun, Permit, Ready, Verdict, VoterState};
+use crate::{Absence, Config, Obstacle, Settings, founding, governing, judge, timing};
 
 const FOREIGN_RULES_KEPT: usize = 4;
 
@@ -36,6 +36,8 @@ pub struct Electorate {
     pub restart_wait_until: BootTime,
     pub unblocked: bool,
     pub stopping: bool,
+    /// Set if a corosync.conf governs this host.
+    pub governing: Option<FileState>,
     pub leader: Option<(u64, NodeId)>,
     pub deposes: Option<NodeId>,
     /// When local holders of leadership will have stopped, at the latest.
@@ -91,7 +93,7 @@ fn file_terms(voter_set: &VoterSet, join_only: bool, permit: Permit, was_reset: 
 fn is_of_lineage(rules: &Rules, voter_state: &VoterState) -> bool {
     (voter_state.version.epoch as usize)
         .checked_sub(1)
-        .is_none_or(|last| rules.forced.get(last) == Some(&voter_state.fork))
+        .is_none_or(|last| rules.forced.iter().skip(last).any(|mark| *mark == voter_state.fork))
 }
 
 impl Electorate {
@@ -117,6 +119,7 @@ impl Electorate {
             restart_wait_until,
             unblocked: false,
             stopping: false,
+            governing: None,
             leader: None,
             deposes: None,
             leader_holders_stop_by: BootTime(0),
@@ -143,6 +146,17 @@ impl Electorate {
         let known = |id: &NodeId| rules.founded && (rules.counts_on(*id) || rules.removed.contains(id));
         let unknown: Vec<NodeId> = self.seed.voter_set.voters.keys().copied().filter(|id| !known(id)).collect();
         self.unrecorded = IdRun::of(&unknown);
+    }
+
+    pub fn file_terms(&self) -> FileTerms {
+        self.file
+    }
+
+    /// For this run, as an operator has said that the other nodes are down. A host that was reset still only joins.
+    pub fn permit_after_listening(&mut self) {
+        if self.file.permit == Permit::None && !self.file.was_reset {
+            self.file.permit = Permit::AfterListening;
+        }
     }
 
     pub fn grant_permit(&mut self) {
@@ -191,7 +205,7 @@ impl Electorate {
         [self.rules(), &self.seed].into_iter().chain(&self.foreign_rules)
     }
 
-    fn rules_of(&self, voter_state: &VoterState) -> Option<&Rules> {
+    pub fn rules_of(&self, voter_state: &VoterState) -> Option<&Rules> {
         self.known_rules().find(|rules| rules.fingerprint == voter_state.rules)
     }
 
@@ -252,22 +266,34 @@ impl Electorate {
         let own = all.iter().find(|ballot| ballot.id == self.me)?;
         let mut ballots: Vec<&Ballot<'b>> = all.iter().collect();
         let mut provisional = false;
+        let in_vain = governing::founded_in_vain(own, all);
+        let is_founded = |ballot: &Ballot<'_>| ballot.voter_state.founded && !in_vain.contains(&ballot.id);
         // An unfinished founding yields to a finished one, and among files the most demanding seeds the record.
         let age = |ballot: &&'a Ballot<'b>| {
             let file = ballot.voter_state.file.map(|file| (!file.join_only, file.threshold.expected));
-            (ballot.voter_state.founded, ballot.voter_state.version, file, ballot.id == own.id)
+            (is_founded(ballot), ballot.voter_state.version, file, ballot.id == own.id)
         };
         loop {
             let source = ballots.iter().copied().max_by_key(age)?;
+            if governing::keep_sides_apart(own, source, &mut ballots) {
+                continue;
+            }
             let (mine, newest) = (own.voter_state, source.voter_state);
-            let forked = newest.version.epoch == mine.version.epoch && newest.fork != mine.fork;
-            let apart = (mine.founded && (newest.cluster != mine.cluster || forked))
+            let follows = |rules: &Rules, ballot: &Ballot<'_>| {
+                is_of_lineage(rules, ballot.voter_state)
+                    || in_vain.contains(&ballot.id)
+                    || (governing::may_follow(ballot.voter_state, newest) && rules.counts_on(ballot.id))
+            };
+            let forked = newest.version.epoch == mine.version.epoch
+                && newest.fork != mine.fork
+                && !governing::may_follow(mine, newest);
+            let apart = (is_founded(own) && (newest.cluster != mine.cluster || forked))
                 || (newest.needed_level > mine.feature_level && source.id != own.id);
             let rules = self.rules_of(newest).cloned();
             if !apart && rules.is_none() && !std::mem::replace(&mut provisional, true) {
                 self.wanted_rules = Some((source.id, newest.rules));
             }
-            let Some(rules) = rules.filter(|rules| !apart && is_of_lineage(rules, mine)) else {
+            let Some(rules) = rules.filter(|rules| !apart && follows(rules, own)) else {
                 ballots.retain(|ballot| ballot.id != source.id);
                 continue;
             };
@@ -280,17 +306,20 @@ impl Electorate {
                     .iter()
                     .all(|(id, voter)| voter.votes() == 0 || voter_state::is_present(&ballots, *id));
             let admits = |id, votes| rules.admits(id, votes) && (!seats_are_closed || rules.named().any(|it| it == id));
-            if source.id != own.id && !admits(own.id, mine.votes) {
+            let by_file = governing::admitting_file(&ballots).filter(|_| rules.founded);
+            let admits = |ballot: &Ballot<'_>| {
+                admits(ballot.id, ballot.voter_state.votes) || governing::runs_with(ballot, by_file)
+            };
+            if source.id != own.id && !admits(own) {
                 ballots.retain(|ballot| ballot.id == own.id);
                 continue;
             }
             ballots.retain(|ballot| {
                 let voter_state = ballot.voter_state;
-                let kin = !voter_state.founded
-                    || (voter_state.cluster == rules.cluster && is_of_lineage(&rules, voter_state));
+                let kin = !is_founded(ballot) || (voter_state.cluster == rules.cluster && follows(&rules, ballot));
                 ballot.id == own.id
                     || ballot.id == source.id
-                    || (kin && voter_state.feature_level >= rules.feature_level && admits(ballot.id, voter_state.votes))
+                    || (kin && voter_state.feature_level >= rules.feature_level && admits(ballot))
             });
             let unnamed = !rules.founded && ballots.iter().any(|ballot| !rules.counts_on(ballot.id));
             let rules = if unnamed {
@@ -317,7 +346,7 @@ impl Policy for Electorate {
             founded: rules.founded,
             version: self.replica.version(),
             rules: rules.fingerprint,
-            fork: rules.forced.last().copied().unwrap_or(0),
+            fork: rules.forced.iter().take(self.replica.version().epoch as usize).next_back().copied().unwrap_or(0),
             votes: recorded.map_or(self.own_votes, |voter| voter.spec.votes),
             file: (!rules.founded).then_some(self.file),
             in_restart_wait: now < self.restart_wait_until,
@@ -332,6 +361,7 @@ impl Policy for Electorate {
             unrecorded: self.unrecorded.clone(),
             feature_level: self.feature_level,
             needed_level: rules.feature_level,
+            governing: self.governing,
         }
     }
 
@@ -356,7 +386,12 @@ impl Policy for Electorate {
         };
         let refused = eligible.refused(all);
         if !refused.is_empty() {
-            self.removed_callers = refused.iter().copied().filter(|id| self.rules().removed.contains(id)).collect();
+            // Each of two sides that forced their files may have removed the other.
+            let is_rival = |it: &Ballot<'_>| {
+                governing::yields(it.voter_state.fork) && !is_of_lineage(self.rules(), it.voter_state)
+            };
+            let callers = all.iter().filter(|it| refused.contains(&it.id) && !is_rival(it)).map(|it| it.id);
+            self.removed_callers = callers.filter(|id| self.rules().removed.contains(id)).collect();
         }
         let obstacle = self.obstacle(&eligible, false);
         Assessment {
@@ -383,7 +418,12 @@ impl Policy for Electorate {
             });
         }
         let stateless = ballots.iter().filter(|ballot| obstacle.is_some() && judge::lacks_record(&rules, ballot));
+        let is_newcomer = |it: &&&Ballot<'_>| {
+            it.voter_state.governing.is_some() && rules.founded && !rules.admits(it.id, it.voter_state.votes)
+        };
         Some(Verdict {
+            newcomers: ballots.iter().filter(is_newcomer).map(|ballot| ballot.id).collect(),
+            ready: ballots.iter().filter_map(|ballot| Ready::of(ballot)).collect(),
             stateless: stateless.map(|ballot| ballot.id).collect(),
             unbound: judge::unbound(&rules, &ballots),
             rules: obstacle.is_none().then_some(Amendment::Whole(rules)),

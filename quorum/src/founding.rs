@@ -58,11 +58,6 @@ pub fn obstacle(ballots: &[&Ballot<'_>]) -> Option<Obstacle> {
 /// A founding must pass every founder's own file.
 fn objection_of_a_file(founders: &[&Ballot<'_>], unblocked: bool) -> Option<Obstacle> {
     let votes = claimed_votes(founders);
-    founders.iter().filter_map(|ballot| ballot.voter_state.file).find_map(|file| {
-        let here = |holder: NodeId| is_present(founders, holder);
-        if !file.threshold.is_cleared(votes, file.threshold.tie_breaker.is_some_and(here)) {
-            return Some(file.threshold.shortfall(votes));
-        }
-        (file.waits_for_all && votes < file.all && !unblocked).then_some(Obstacle::WaitForAll)
-    })
+    let here = |holder: NodeId| is_present(founders, holder);
+    founders.iter().filter_map(|ballot| ballot.voter_state.file).find_map(|file| file.objection(votes, here, unblocked))
 }

@@ -20,7 +20,8 @@ const MAX_UNCOMPARED: usize = 8;
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Encode, Decode)]
 #[cbor(index_only)]
 pub enum Support {
-    /// Its file has said so since it was blank, so it cannot tell an edit from a lag.
+    /// Its file has said so since it was blank, so it cannot tell an edit from a lag. Or that is a corosync.conf, which
+    /// goes along with whatever it says.
     #[n(0)]
     Inherited,
     /// Its file has the edit, but its daemon has not loaded that.
@@ -78,6 +79,7 @@ pub struct HostFile {
     record: Option<Arc<Settings>>,
     /// What records have said since the file was last read.
     uncompared: Vec<Arc<Settings>>,
+    governs: bool,
     signalled: Vec<EditId>,
     edits: Vec<(EditId, Support)>,
 }
@@ -89,9 +91,25 @@ impl HostFile {
         let record = record.map(Arc::new);
         let base = base.unwrap_or_else(|| Base { settings: file.clone(), inherited: true });
         let (uncompared, signalled, edits) = Default::default();
-        let mut new = Self { base, running: file.clone(), current: file, record, uncompared, signalled, edits };
+        let (running, current) = (file.clone(), file);
+        let mut new = Self { base, running, current, record, uncompared, governs: false, signalled, edits };
         new.compare();
         new
+    }
+
+    /// For a corosync.conf.
+    pub fn govern(&mut self) {
+        self.governs = true;
+        self.compare();
+    }
+
+    pub fn running(&self) -> &Settings {
+        &self.running
+    }
+
+    /// The record's settings with every edit of this file, whatever the cluster has made of those keys meanwhile.
+    pub fn imposed_on(&self, record: &Settings) -> Settings {
+        merge::apply_edits(&self.current, record, &merge::edits(&self.base.settings, &self.current, record))
     }
 
     pub fn base(&self) -> &Base {
@@ -128,6 +146,9 @@ impl HostFile {
         self.running = self.current.clone();
         if let Some(record) = self.record.as_ref().filter(|_| by_signal) {
             self.signalled = merge::edits(&self.base.settings, &self.running, record);
+        } else if let Some(record) = self.record.as_ref().filter(|_| self.governs) {
+            // Even what only lags is asked for, and so applies if every member's file says the same.
+            self.signalled = merge::edits(record, &self.running, record);
         }
         self.compare();
     }
@@ -152,13 +173,14 @@ impl HostFile {
         self.base.inherited &= !differences.is_empty();
         let edited = merge::edits(&self.base.settings, &self.current, record);
         let running = merge::edits(record, &self.running, record);
-        self.signalled.retain(|edit| edited.binary_search(edit).is_ok());
-        differences.retain(|edit| self.base.inherited || edited.binary_search(edit).is_ok());
+        let open = if self.governs { &differences } else { &edited };
+        self.signalled.retain(|edit| open.binary_search(edit).is_ok());
+        differences.retain(|edit| self.governs || self.base.inherited || edited.binary_search(edit).is_ok());
         let support = |edit: EditId| match [&running, &edited, &self.signalled].map(|all| all.binary_search(&edit)) {
             [Err(_), ..] => (edit, Support::InFile),
-            [Ok(_), Err(_), _] => (edit, Support::Inherited),
+            [Ok(_), Err(_), Err(_)] => (edit, Support::Inherited),
             [Ok(_), Ok(_), Err(_)] => (edit, Support::Running),
-            [Ok(_), Ok(_), Ok(_)] => (edit, Support::Signalled),
+            [Ok(_), _, Ok(_)] => (edit, Support::Signalled),
         };
         self.edits = differences.into_iter().take(MAX_EDITS_TOLD).map(support).collect();
     }

@@ -6,7 +6,7 @@ use crate::disk::DiskId;
 use crate::rules::Rules;
 use crate::tally::Tally;
 use crate::voter_state::{Ballot, is_present};
-use crate::{Obstacle, founding};
+use crate::{Obstacle, founding, governing};
 
 /// Whether a member has no record of this cluster, or in a founding may not help to make one.
 pub fn lacks_record(rules: &Rules, ballot: &Ballot<'_>) -> bool {
@@ -42,6 +42,9 @@ pub fn obstacle(rules: &Rules, ballots: &[&Ballot<'_>], rolled_back: &[NodeId]) 
         .all(|voter_set| voter_set.voters.iter().all(|(id, voter)| voter.votes() == 0 || present(*id)));
     if rules.voter_set.waits_for_all() && !all_voters && !ballots.iter().any(|ballot| ballot.voter_state.unblocked) {
         return Some(Obstacle::WaitForAll);
+    }
+    if let Some(objection) = governing::objection_of_a_file(ballots).filter(|_| rules.founded) {
+        return Some(objection);
     }
     if !rules.founded
         && let Some(obstacle) = founding::obstacle(ballots)

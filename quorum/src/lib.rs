@@ -11,6 +11,7 @@ mod edit;
 mod electorate;
 mod format1;
 mod founding;
+mod governing;
 mod high_water;
 mod host_file;
 pub mod journal;

@@ -46,6 +46,17 @@ impl Lineage {
         too_old || self.ends(last).any(|(end, _)| end.shares_ring_with(version) && end.index >= version.index)
     }
 
+    /// The first ring that left the attributes as they are now.
+    pub fn last_write(&self, last: Point) -> Point {
+        let first = self.ring_ends.partition_point(|(_, revision)| *revision < last.1);
+        self.ring_ends.get(first).copied().unwrap_or(last)
+    }
+
+    /// Whether the record, which is now at `last`, has all the writes of one whose last write was that.
+    pub fn has_writes_up_to(&self, last: Point, (ring, revision): Point) -> bool {
+        revision == 0 || self.ends(last).any(|(end, own)| end.shares_ring_with(ring) && own >= revision)
+    }
+
     /// The last revision that two records have in common.
     pub fn shared_revision(&self, last: Point, other: &Self, its_last: Point) -> u64 {
         let shared = |(version, revision): Point| {

@@ -138,6 +138,11 @@ impl Record {
         (self.version, self.revision)
     }
 
+    /// The ring of the last write to the attributes, and its revision.
+    pub fn last_write(&self) -> Point {
+        if self.revision == 0 { Point::default() } else { self.lineage.last_write(self.point()) }
+    }
+
     pub fn apply(&mut self, entry: &LogEntry) {
         self.lineage.advance(self.point(), entry.version);
         if let Some(checkpoint) = &entry.checkpoint {

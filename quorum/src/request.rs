@@ -48,6 +48,10 @@ pub enum Request {
         votes: u32,
         force: bool,
     },
+    /// `corosync-quorumtool -e`. Under a corosync.conf it needs no quorum, and is then a force that yields.
+    SetExpectedVotesByTool {
+        votes: u32,
+    },
     /// Apply this host's file. A signal, unlike a command, removes a node only once every member's file has that edit.
     Reload {
         settings: Settings,

@@ -61,6 +61,9 @@ pub(crate) struct Local {
     pub permit: Permit,
     #[cbor(n(7), skip_if = "codec::is_default")]
     pub base_inherited: bool,
+    /// The fingerprint of the last `cluster_uuid` that this host ran with.
+    #[n(8)]
+    pub cluster_uuid: Option<u64>,
 }
 
 /// Unknown fields are skipped, and so lost at the next write. One that must not be lost needs a feature level.
@@ -182,6 +185,15 @@ impl Stored {
     pub fn reset_entry() -> Vec<u8> {
         let local = Local { was_reset: true, ..Local::default() };
         JournalEntry::Snapshot { owner: None, local, base: None, record: None }.encode()
+    }
+
+    /// The one entry that is left of a state that was set aside for another cluster's, or another node's.
+    pub fn blank_entry() -> Vec<u8> {
+        JournalEntry::Snapshot { owner: None, local: Local::default(), base: None, record: None }.encode()
+    }
+
+    pub fn cluster_uuid(&self) -> Option<u64> {
+        self.local.cluster_uuid
     }
 
     /// The node that wrote it, and the name of its cluster. Neither may differ from the config's.

@@ -87,6 +87,12 @@ pub fn listening(t: Duration) -> Duration {
     t.max(Duration::from_millis(1500))
 }
 
+/// How long a working ring gets to take a reloaded edit. It is more than a timeout, so that a ring which had lost its
+/// quorum before the reload does not count.
+pub fn edit_declined(t: Duration) -> Duration {
+    t * 2
+}
+
 /// Between checkpoints under a stream of writes, and the longest that one waits for a slow disk.
 pub fn checkpoint_gap(t: Duration) -> Duration {
     t / 10

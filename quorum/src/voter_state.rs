@@ -6,6 +6,7 @@ use totem::{NodeId, codec};
 use crate::Obstacle;
 use crate::amendment::Amendment;
 use crate::disk::DiskId;
+use crate::lineage::Point;
 use crate::threshold::Threshold;
 use crate::version::RecordVersion;
 
@@ -75,6 +76,55 @@ pub struct VoterState {
     pub feature_level: u32,
     #[n(18)]
     pub needed_level: u32,
+    /// Set if a corosync.conf governs it.
+    #[n(24)]
+    pub governing: Option<FileState>,
+}
+
+/// What a host that a corosync.conf governs says in addition.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Encode, Decode)]
+pub struct FileState {
+    /// The fingerprint of the file that it runs with.
+    #[n(0)]
+    pub settings: u64,
+    /// Its votes by that file.
+    #[n(1)]
+    pub votes: u32,
+    /// What the file demands, until the host has been in a ring that passed.
+    #[n(2)]
+    pub demands: Option<FileTerms>,
+    /// It runs with an edit that its record lacks.
+    #[n(3)]
+    pub edited: bool,
+    /// It wants that edit forced.
+    #[n(4)]
+    pub insists: bool,
+    /// Its ring cannot commit, it has listened, and it hears nobody else who may have quorum.
+    #[n(5)]
+    pub may_force: bool,
+    /// It is at work in a ring that can commit.
+    #[n(6)]
+    pub commits: bool,
+    #[cbor(n(7), skip_if = "codec::is_default")]
+    pub last_write: Point,
+}
+
+/// A member that said `may_force`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Encode, Decode)]
+pub struct Ready {
+    #[n(0)]
+    pub id: NodeId,
+    #[n(1)]
+    pub settings: u64,
+    #[n(2)]
+    pub insists: bool,
+}
+
+impl Ready {
+    pub fn of(ballot: &Ballot<'_>) -> Option<Self> {
+        let FileState { settings, insists, .. } = ballot.voter_state.governing.filter(|file| file.may_force)?;
+        Some(Self { id: ballot.id, settings, insists })
+    }
 }
 
 /// Consecutive node ids.
@@ -140,6 +190,16 @@ pub struct FileTerms {
     pub listed: bool,
 }
 
+impl FileTerms {
+    /// Why members with these votes do not pass the file.
+    pub fn objection(self, votes: u32, is_here: impl Fn(NodeId) -> bool, unblocked: bool) -> Option<Obstacle> {
+        if !self.threshold.is_cleared(votes, self.threshold.tie_breaker.is_some_and(is_here)) {
+            return Some(self.threshold.shortfall(votes));
+        }
+        (self.waits_for_all && votes < self.all && !unblocked).then_some(Obstacle::WaitForAll)
+    }
+}
+
 #[derive(Clone, Debug, Encode, Decode)]
 pub struct Verdict {
     /// `None` if the ring passes.
@@ -165,4 +225,9 @@ pub struct Verdict {
     /// The members on disks that the rules did not bind, sorted.
     #[n(7)]
     pub unbound: Vec<(NodeId, DiskId)>,
+    /// The members that only an edited corosync.conf admits.
+    #[cbor(n(12), skip_if = "codec::is_default")]
+    pub newcomers: Vec<NodeId>,
+    #[cbor(n(13), skip_if = "codec::is_default")]
+    pub ready: Vec<Ready>,
 }

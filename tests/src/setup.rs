@@ -75,6 +75,8 @@ pub struct File {
     pub witnesses: BTreeSet<NodeId>,
     pub options: Options,
     pub join_only: bool,
+    /// It is a corosync.conf.
+    pub governs: bool,
     /// The id under which the host runs, if that is another host's.
     pub alias: Option<NodeId>,
     pub key: Key,
@@ -92,6 +94,7 @@ impl File {
             witnesses: BTreeSet::new(),
             options: Options { token_timeout: Duration::from_secs(1), ..Options::default() },
             join_only: false,
+            governs: false,
             alias: None,
             feature_level: quorum::FEATURE_LEVEL,
             key: Key::from_material(b"the first key"),
@@ -140,6 +143,8 @@ impl File {
             cluster_name: CLUSTER_NAME.into(),
             key: self.key.clone(),
             join_only: self.join_only,
+            governs: self.governs,
+            cluster_uuid: None,
             feature_level: self.feature_level,
             port: PORT,
             multicast: layout.multicast.then(|| layout.group()),

@@ -156,7 +156,7 @@ fn the_stall_counts_the_coefficient_and_members_are_nodes() {
     let members: String = (1..=4).map(|host| format!("member {{\nmemberaddr: 10.0.0.{host}\n}}\n")).collect();
     let import = import(&format!("totem {{\ntransport: udpu\ninterface {{\n{members}}}\n}}")).unwrap();
     assert_eq!(import.corosync_stall, Duration::from_millis((3000 + 2 * 650) * 22 / 10));
-    assert_eq!((import.document.token_timeout, import.document.nodes.len()), (None, 4));
+    assert_eq!((import.document.token_timeout, import.document.nodes.len()), (Some(Duration::from_millis(6600)), 4));
 }
 
 #[test]

@@ -56,7 +56,7 @@ pub fn translate(conf: &Conf, machine: &dyn Machine) -> Result<Translation, Prob
     let mut translator = Translator::new(conf, machine)?;
     let links = translator.links_in_use();
     let mut nodes = translator.nodes()?;
-    let (token_timeout, stall) = translator.timeouts(nodes.len())?;
+    let (token_timeout, stall) = translator.timeouts(nodes.len(), totem.span)?;
     let multicast = translator.is_multicast(!nodes.is_empty())?;
     let transport_span = conf.get("totem.transport").map_or(totem.span, |entry| &entry.span);
     let group = translator.link_entry(0, "mcastaddr").filter(|_| multicast);
@@ -64,7 +64,7 @@ pub fn translate(conf: &Conf, machine: &dyn Machine) -> Result<Translation, Prob
         Some(text("transport", transport_span, if multicast { "multicast" } else { "unicast" })),
         translator.link_entry(0, "mcastport").map(|entry| entry.take_as("port")),
         group.map(|entry| entry.take_as("multicast_group")),
-        token_timeout,
+        Some(token_timeout),
         translator.link_priority(&links),
         Some(text("full_mesh", totem.span, true)),
     ];
@@ -167,23 +167,22 @@ impl<'a> Translator<'a> {
     }
 
     /// Our `token_timeout`, and how long corosync keeps a stalled node. To corosync, a time of 0 means its default.
-    fn timeouts(&mut self, nodes: usize) -> Result<(Option<Item>, Duration), Problem> {
+    fn timeouts(&mut self, nodes: usize, totem: &Span) -> Result<(Item, Duration), Problem> {
         let token_entry = self.conf.get("totem.token");
-        let token = number(token_entry)?.filter(|&ms| ms != 0);
+        let token = number(token_entry)?.filter(|&ms| ms != 0).unwrap_or(DEFAULT_TOKEN_MS);
         let peek = |path| self.conf.get(path).and_then(|entry| entry.value.parse::<u32>().ok()).map(u64::from);
-        let consensus_entry = self.conf.get("totem.consensus");
-        let consensus = if token.is_some() { number(consensus_entry)? } else { peek("totem.consensus") };
+        let consensus = number(self.conf.get("totem.consensus"))?;
         let with_consensus =
             |token: u64| Duration::from_millis(token + consensus.filter(|&ms| ms != 0).unwrap_or(token * 6 / 5));
         let growth = peek("totem.token_coefficient").unwrap_or(DEFAULT_COEFFICIENT_MS) * nodes.saturating_sub(2) as u64;
-        let stall = with_consensus(token.unwrap_or(DEFAULT_TOKEN_MS) + growth);
-        let Some((entry, sum)) = token_entry.zip(token.map(with_consensus)) else { return Ok((None, stall)) };
+        let (sum, stall) = (with_consensus(token), with_consensus(token + growth));
+        let span = token_entry.map_or(totem, |entry| &entry.span);
         let timeout = sum.clamp(MIN_TOKEN_TIMEOUT, MAX_TOKEN_TIMEOUT);
         if timeout != sum {
             let message = format!("`token` and `consensus` make {}, which is out of range", format_duration(sum));
-            self.note(entry.span.clone(), message, format!("`token_timeout` is {} instead", format_duration(timeout)));
+            self.note(span.clone(), message, format!("`token_timeout` is {} instead", format_duration(timeout)));
         }
-        Ok((Some(text("token_timeout", &entry.span, timeout.as_millis())), stall))
+        Ok((text("token_timeout", span, timeout.as_millis()), stall))
     }
 
     fn quorum(&mut self) -> Vec<Option<Item>> {

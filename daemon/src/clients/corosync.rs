@@ -259,7 +259,7 @@ impl Service {
             }
             Ask::AwaitGroups => json!(self.await_groups().await?),
             Ask::ExpectedVotes { votes } => {
-                let answer = self.handle.request(Request::SetExpectedVotes { votes, force: false }).await;
+                let answer = self.handle.request(Request::SetExpectedVotesByTool { votes }).await;
                 // The client gets only a number, so the reason must go here.
                 json!(answer.map(drop).inspect_err(|why| warn!("refused to set expected votes to {votes}: {why}"))?)
             }
@@ -269,8 +269,19 @@ impl Service {
                 return Err(RefusalKind::Denied.because("this node is a witness and takes no changes").into());
             }
             Ask::Kill { id, reason } => json!(self.orders.kill(id, reason)),
-            Ask::Reload => json!(self.handle.reload(false, false).await.map(|_| self.orders.reload_others())?),
+            Ask::Reload => json!(self.reload().await?),
         })
+    }
+
+    async fn reload(&self) -> Result<(), Refused> {
+        // Without quorum a corosync.conf applies only once the others run with it too.
+        if self.config.borrow().file.is_corosync_conf() && self.handle.report().await?.obstacle.is_some() {
+            self.handle.reload(true, false).await?;
+            self.orders.reload_others();
+        }
+        self.handle.reload(false, false).await?;
+        self.orders.reload_others();
+        Ok(())
     }
 
     async fn await_groups(&self) -> Result<(), Refused> {

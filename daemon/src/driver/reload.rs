@@ -6,6 +6,7 @@ use std::sync::Arc;
 use quorum::{Answer, Config, Refusal, RefusalKind, Reply, Request};
 use quorumd_config::{ConfigFile, Device, Loaded, Located, OwnLink};
 use tokio::sync::{mpsc, watch};
+use totem::{KeyId, NodeId};
 use tracing::{info, warn};
 
 use crate::handle::{Command, NodeHandle, Reload};
@@ -18,6 +19,8 @@ pub struct Reloader {
     loaded: watch::Sender<Arc<Loaded>>,
     /// This host's own, as the sockets have them.
     links: Vec<OwnLink>,
+    /// Of the key file, as it was when it was last taken into use.
+    key: KeyId,
 }
 
 impl Reloader {
@@ -29,7 +32,8 @@ impl Reloader {
     ) -> io::Result<watch::Receiver<Arc<Loaded>>> {
         let first = Arc::new(first);
         let (loaded, latest) = watch::channel(first.clone());
-        let mut reloader = Self { handle, links: first.file.own_links(&started), started, first, loaded };
+        let (links, key) = (first.file.own_links(&started), started.key.id());
+        let mut reloader = Self { handle, links, key, started, first, loaded };
         threads::spawn("reload", move || {
             while let Some(Reload { dry_run, by_signal, answer: asker }) = orders.blocking_recv() {
                 let answer = reloader.reload(dry_run, by_signal);
@@ -49,6 +53,12 @@ impl Reloader {
 
     fn reload(&mut self, dry_run: bool, by_signal: bool) -> Answer {
         let file = ConfigFile::load(&self.first.file.path).map_err(|error| invalid(error.one_line()))?;
+        if file.is_corosync_conf() != self.started.governs {
+            return Err(invalid("a change between TOML and corosync.conf needs a restart".to_owned()));
+        }
+        if let Some(id) = self.other_id(&file) {
+            return Err(invalid(format!("the file makes this host node {id}, which needs a restart")));
+        }
         let config = match file.locate(None, Some(self.started.id)).map_err(|error| invalid(error.one_line()))? {
             Located::Found(identity) => file.node_config(&identity, self.started.key.clone()),
             Located::NotYet(why) => return Err(invalid(why)),
@@ -75,12 +85,22 @@ impl Reloader {
             handle.send_blocking(Command::Rebind(links.clone()))?;
             self.links = links;
         }
-        let answer = ask(dry_run);
+        let mut answer = ask(dry_run);
         let mut notes = self.local_changes(&file, &config);
-        notes.extend(self.key_trouble(&file));
+        let takes_file = !dry_run && is_sound(&answer);
+        if let Some(uuid) = config.cluster_uuid.filter(|_| takes_file) {
+            handle.send_blocking(Command::ClusterUuid(uuid))?;
+        }
+        if config.governs && takes_file {
+            match self.rotate_key(&file) {
+                Ok(changes) => notes.extend(changes),
+                Err(refusal) => answer = answer.and(Err(refusal)),
+            }
+        }
+        notes.extend(self.key_trouble(&file).filter(|_| !(config.governs && dry_run)));
         let (loaded, warnings) = Loaded::new(file);
         notes.extend(warnings);
-        if !dry_run && is_sound(&answer) {
+        if takes_file {
             self.loaded.send_replace(Arc::new(loaded));
         }
         answer.map(|reply| match reply {
@@ -98,7 +118,33 @@ impl Reloader {
         if is_in { Ok(()) } else { device.check().map_err(|error| invalid(error.one_line())) }
     }
 
-    /// A reload never changes the key, but the next start would meet this.
+    /// The id that a corosync.conf now gives this host, if the first did not.
+    fn other_id(&self, file: &ConfigFile) -> Option<NodeId> {
+        let id_in = |file: &ConfigFile| match file.locate(None, None) {
+            Ok(Located::Found(identity)) => Some(identity.id),
+            Ok(Located::NotYet(_)) | Err(_) => None,
+        };
+        let id = self.started.governs.then(|| id_in(file))?.filter(|id| *id != self.started.id)?;
+        (id_in(&self.first.file) != Some(id)).then_some(id)
+    }
+
+    /// Corosync's tools change the key by copying a new file and reloading. One that merely lags changes nothing.
+    fn rotate_key(&mut self, file: &ConfigFile) -> Result<Vec<String>, Refusal> {
+        let not_taken = |refusal: Refusal| Refusal { message: format!("the key is as it was: {refusal}"), ..refusal };
+        let unreadable = |message| not_taken(Refusal { kind: RefusalKind::Invalid, message });
+        let (key, _) = file.read_key().map_err(|error| unreadable(error.one_line()))?;
+        let (id, mut changes) = (key.id(), Vec::new());
+        if id != self.key && id != self.handle.ask_blocking(Command::Report)?.key {
+            let answer = self.handle.ask_blocking(|answer| Command::Request(Request::RotateKey(key), answer))?;
+            if let Reply::Done(lines) = answer.map_err(not_taken)? {
+                changes = lines;
+            }
+        }
+        self.key = id;
+        Ok(changes)
+    }
+
+    /// A key that this reload has not taken into use, and that the next start would meet.
     fn key_trouble(&self, file: &ConfigFile) -> Option<String> {
         let id = match file.read_key() {
             Ok((key, _)) => key.id(),
@@ -117,7 +163,7 @@ impl Reloader {
             ("port", old.port != new.port),
             ("transport", old.multicast.is_some() != new.multicast.is_some()),
             ("multicast_group", old.multicast.zip(new.multicast).is_some_and(|(old, new)| old.ip() != new.ip())),
-            ("key_file", first.key_path() != file.key_path()),
+            ("key_file", first.key_path() != file.key_path() && !old.governs),
             ("join_only", old.join_only != new.join_only),
             ("[metrics]", first.document.metrics != file.document.metrics),
         ];

@@ -7,13 +7,27 @@ use crate::replica::Replica;
 
 pub struct Keyring {
     file: Key,
+    /// Under a corosync.conf, whose tools may bring back a key that the cluster has used before.
+    governed: bool,
     /// The key that peers were seen to use when the keys were last installed.
     seen: Option<KeyId>,
 }
 
 impl Keyring {
-    pub fn new(file: Key) -> Self {
-        Self { file, seen: None }
+    pub fn new(file: Key, governed: bool) -> Self {
+        Self { file, governed, seen: None }
+    }
+
+    pub fn allows_reuse(&self) -> bool {
+        self.governed
+    }
+
+    /// Takes a key as a restart would. False if the record overrides it.
+    pub fn replace_file(&mut self, key: Key, replica: &Replica, totem: &mut Totem<Electorate>) -> bool {
+        let id = key.id();
+        self.file = key;
+        self.install(replica, totem);
+        self.sealing(replica).id() == id
     }
 
     /// The key to seal with, and another to accept.
@@ -29,6 +43,10 @@ impl Keyring {
         self.seen = totem.other_key_in_use();
         let (sealing, also) = self.in_force(replica);
         totem.set_keys(sealing, also.as_slice());
+        // Else a rotation back to the first key would have this host seal with it before the others accept it.
+        if self.governed && also.is_none() {
+            self.file = sealing.clone();
+        }
     }
 
     /// Installs the keys again if peers have moved to another.

@@ -146,5 +146,9 @@ fn has_something_to_hand_on(view: &RingView, committed: &Rules) -> bool {
 /// Whether to believe a peer, with a record of that cluster and version, that says this node was removed.
 pub fn believes_removal(electorate: &Electorate, cluster: u64, version: RecordVersion) -> bool {
     let rules = electorate.rules();
+    // Under a corosync.conf a blank host waits to be listed again, and a working ring outranks a force.
+    if electorate.governing.is_some_and(|own| !rules.founded || own.commits) {
+        return false;
+    }
     !rules.founded || (rules.cluster == cluster && version >= electorate.replica.version())
 }

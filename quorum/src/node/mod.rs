@@ -7,6 +7,7 @@ mod addresses;
 mod commits;
 mod durable;
 mod follower;
+mod governance;
 mod keyring;
 mod lease;
 mod lifecycle;
@@ -31,11 +32,12 @@ use addresses::Addresses;
 use commits::Commits;
 use durable::Horizon;
 use follower::Follower;
+use governance::Governance;
 use keyring::Keyring;
 use lease::LeaseTracker;
 use lifecycle::Lifecycle;
 use notes::Notes;
-use operator::force::{self, Force};
+use operator::force::{self, Aim, Force};
 use operator::leave::Leave;
 use operator::reload::{EditNotice, Plan, Reload};
 use operator::rotation::Rotation;
@@ -98,6 +100,8 @@ pub struct Node {
     submissions: Submissions,
     reads: WaitingReads,
     force: Force,
+    /// Set if the file is a corosync.conf.
+    governance: Option<Governance>,
     leave: Leave,
     rotation: Rotation,
     step_down: StepDown,
@@ -122,8 +126,11 @@ impl Node {
         let horizon = local.horizon.unwrap_or(file.terms());
         let old_promises_end = now + horizon.binds_for();
         let base = base.map(|base| Base { settings: base.into(), inherited: local.base_inherited });
-        let host_file =
+        let mut host_file =
             HostFile::new(config.settings.clone(), base.zip(record.as_ref().map(|it| it.rules.voter_set.settings())));
+        if config.governs {
+            host_file.govern();
+        }
         let replica = Replica::new(record);
         let on_disk = OnDisk { local, version: replica.version() };
         let mut saver = Saver::new((config.id, config.cluster_name.clone()), on_disk, host_file.base());
@@ -131,6 +138,7 @@ impl Node {
             local.disk = DiskId::draw(&mut fastrand::Rng::with_seed(seed.0.rotate_left(32)));
         }
         (saver.local.disk, saver.local.horizon) = (local.disk, Some(horizon));
+        saver.local.cluster_uuid = config.cluster_uuid.or(local.cluster_uuid);
         let electorate = Electorate::new(now, &config, &local, replica, old_promises_end, !seed.0);
 
         let voter_set = &electorate.rules().voter_set;
@@ -159,11 +167,12 @@ impl Node {
             submissions: Submissions::default(),
             reads: WaitingReads::default(),
             force: Force::default(),
+            governance: config.governs.then(|| Governance::new(&config.settings)),
             leave: Leave::new(config.id),
             step_down: StepDown::default(),
             resignation: Resignation::default(),
             lifecycle: Lifecycle::default(),
-            keyring: Keyring::new(config.key.clone()),
+            keyring: Keyring::new(config.key.clone(), config.governs),
             addresses: Addresses::default(),
             outsiders: Outsiders::default(),
             notes: Notes::default(),
@@ -250,6 +259,11 @@ impl Node {
     /// and when it changes. Only a start or a reload takes it into use.
     pub fn handle_file(&mut self, now: BootTime, file: Option<Settings>) {
         self.input(now, |node| node.change_file(|host_file| host_file.read(file)));
+    }
+
+    /// A reload has brought this `cluster_uuid`, so it is this cluster's.
+    pub fn handle_cluster_uuid(&mut self, now: BootTime, uuid: u64) {
+        self.input(now, |node| node.saver.local.cluster_uuid = Some(uuid));
     }
 
     /// What one of `host_names` resolves to now.
@@ -364,6 +378,10 @@ impl Node {
         self.lease.runs(now, &self.view) && !self.lifecycle.is_withdrawn()
     }
 
+    fn is_alone(&self) -> bool {
+        self.view.ring().members.len() == 1
+    }
+
     fn is_frozen(&self) -> bool {
         self.totem.is_committed_beyond_ring() || self.totem.ring().id != self.view.ring().id
     }
@@ -379,7 +397,9 @@ impl Node {
             frozen: self.is_frozen(),
             withdrawn: self.lifecycle.is_withdrawn(),
             holders: self.lease.holders(),
-            removed: self.saver.local.removed || self.electorate.rules().removed.contains(&self.config.id),
+            removed: self.saver.local.removed
+                || (self.electorate.rules().removed.contains(&self.config.id)
+                    && !self.view.is_newcomer(self.config.id)),
         }
     }
 
@@ -404,6 +424,7 @@ impl Node {
             }
             assert!(pass < MAX_SETTLE_PASSES, "the node does not settle");
             self.lifecycle.tend_holders(self.situation(now));
+            self.tend_governance(now);
             self.tend_requests(now);
             self.tend_record(now);
             self.tend_lifecycle(now);
@@ -423,6 +444,7 @@ impl Node {
             self.rotation.deadline().min(self.electorate.listening.deadline()),
             self.resignation.deadline(situation),
             self.lifecycle.deadline(situation, self.lease.holders_stop_by(), &self.saver),
+            self.governance.as_ref().map_or(BootTime::NEVER, Governance::deadline),
             self.lease.until(),
             self.electorate.restart_wait_until,
         ];
@@ -431,6 +453,23 @@ impl Node {
 
     fn flush(&mut self, now: BootTime) {
         self.outbox.flush(now, &mut self.totem, &self.electorate);
+    }
+
+    fn tend_governance(&mut self, now: BootTime) {
+        let situation = self.situation(now);
+        let Self { governance: Some(governance), view, file, totem, electorate, outbox, .. } = self else { return };
+        let inputs = governance::Inputs { situation, view, file, totem };
+        electorate.governing = Some(governance.state(inputs, electorate));
+        governance.answer_reload(inputs, electorate, outbox);
+        if !self.force.is_pending() && governance.is_due_to_force(inputs, electorate, outbox) {
+            let _ = self.force.begin(None, Aim::File(Box::new(file.running().clone())), situation);
+        }
+        if let Some(sequencer) = self.sequencer.as_mut().filter(|_| situation.can_commit && situation.adopted)
+            && let Some((id, marks)) = governance::overruling_marks(inputs, electorate)
+            && sequencer.overrule(marks)
+        {
+            outbox.warn(format!("node {id} had its quorum forced beside this ring, and is to take this ring's record"));
+        }
     }
 
     fn tend_requests(&mut self, now: BootTime) {
@@ -629,6 +668,14 @@ impl Node {
         }
         let work = match request {
             Request::Write(write) => writes::check_size(&write).map(|()| Work::Writes(vec![write]))?,
+            // A host by itself cannot commit a rotation, and has nobody to agree on one with.
+            Request::RotateKey(key) if self.config.governs && !situation.can_commit && self.is_alone() => {
+                let change = format!("key: {}", key.id());
+                return match self.keyring.replace_file(key, &self.electorate.replica, &mut self.totem) {
+                    true => Ok(Some(Reply::Done(vec![change]))),
+                    false => Err(NoQuorum.because("it takes quorum to go back to a key that the cluster has used")),
+                };
+            }
             Request::RotateKey(key) => return self.rotation.start(id, key, situation).map(|()| None),
             Request::Add { id, spec } => Work::Edit(Edit::Add { id, spec }),
             Request::Remove { id } => Work::Edit(operator::removal(id, self.view.rules())?),
@@ -636,10 +683,18 @@ impl Node {
             Request::SetExpectedVotes { votes, force } if !situation.quorate || (force && !situation.can_commit) => {
                 return self.force.start(id, votes, force, situation).map(|()| None);
             }
+            Request::SetExpectedVotesByTool { votes }
+                if !self.config.governs || situation.check_changeable().is_ok() =>
+            {
+                return self.start_request(now, id, Request::SetExpectedVotes { votes, force: false });
+            }
+            Request::SetExpectedVotesByTool { votes } => {
+                return self.force.begin(Some(id), Aim::VotesByTool(votes), situation).map(|()| None);
+            }
             Request::SetExpectedVotes { votes, .. } => Work::Edit(Edit::ExpectedVotes(votes)),
             Request::Reload { settings, dry_run, by_signal } => {
                 self.change_file(|file| file.read(Some(settings)));
-                let reload = Reload { file: &self.file, dry_run, by_signal, witness };
+                let reload = Reload { file: &self.file, dry_run, by_signal, witness, governs: self.config.governs };
                 let plan = reload.plan(situation, &self.view, &self.electorate.replica)?;
                 if !dry_run {
                     self.use_file(now, by_signal && !witness);
@@ -648,6 +703,11 @@ impl Node {
                     Plan::Submit(edit) => Work::Edit(edit),
                     Plan::Done(changes) => return Ok(Some(Reply::Done(changes))),
                     Plan::AddressesOnly(refusal) => return Err(refusal),
+                    Plan::Govern(changes) => {
+                        let Self { governance, view, file, totem, .. } = self;
+                        let inputs = governance::Inputs { situation, view, file, totem };
+                        return governance.as_mut().map_or(Ok(None), |it| it.start_reload(id, changes, inputs));
+                    }
                 }
             }
             Request::Get { key, stale } => return self.start_read(situation, Read { id, key: Some(key) }, stale),
@@ -784,8 +844,8 @@ impl Node {
         let (me, rules) = (self.totem.me(), self.electorate.rules());
         self.submissions.handle_commit(me, &self.electorate.replica, &mut self.outbox);
         self.reads.handle_commit(&self.electorate.replica, &mut self.outbox);
-        if rules.removed.contains(&me.id) && !rules.voter_sets().any(|voter_set| voter_set.voters.contains_key(&me.id))
-        {
+        let is_voter = rules.voter_sets().any(|voter_set| voter_set.voters.contains_key(&me.id));
+        if rules.removed.contains(&me.id) && !is_voter && !self.view.is_newcomer(me.id) {
             self.handle_removal(now);
         } else if self.view.ring().leader.is_none() && rules.counts_on(me.id) && !me.witness {
             self.totem.ask_for_new_ring(now, &self.electorate);
@@ -833,8 +893,10 @@ impl Node {
             return;
         }
         let situation = self.situation(now);
-        match self.force.tend(situation, &self.view, self.saver.local.was_reset, &mut self.electorate, &mut self.outbox)
-        {
+        let inputs = governance::Inputs { situation, view: &self.view, file: &self.file, totem: &self.totem };
+        let hindrance = self.config.governs.then(|| governance::hindrance(inputs, &self.electorate)).flatten();
+        let was_reset = self.saver.local.was_reset;
+        match self.force.tend(situation, &self.view, was_reset, hindrance, &mut self.electorate, &mut self.outbox) {
             None => {}
             Some(force::Action::Submit(id, edit)) => self.submit(now, id, Work::Edit(edit)),
             Some(force::Action::Rewrite { version, rules, changes }) => {
@@ -848,6 +910,8 @@ impl Node {
                     None => self.replace_record(now, Record::new(version, rules)),
                 }
                 self.electorate.unblocked = true;
+                self.governance.iter_mut().filter(|_| !self.force.is_by_file()).for_each(Governance::waive_file);
+                self.tend_governance(now);
                 self.totem.ask_for_new_ring(now, &self.electorate);
                 self.outbox.warn(format!("quorum was forced: {}", describe::list(&changes)));
             }
@@ -864,6 +928,8 @@ impl Node {
         self.change_file(|file| file.load(by_signal));
         self.config.settings = self.file.current().clone();
         self.electorate.set_file(&self.config.settings);
+        let situation = self.situation(now);
+        self.governance.iter_mut().for_each(|governance| governance.load(&self.config.settings, situation));
         self.rules_changed(now);
         self.totem.reconsider(now);
     }

@@ -51,6 +51,8 @@ impl RingView {
             stateless: Vec::new(),
             claimed_votes: 0,
             unbound: Vec::new(),
+            newcomers: Vec::new(),
+            ready: Vec::new(),
         };
         Self {
             me,
@@ -141,6 +143,11 @@ impl RingView {
         self.rules.voter_set.binds_member(id, &self.verdict.unbound)
     }
 
+    /// Whether only an edited corosync.conf admits that member so far.
+    pub fn is_newcomer(&self, id: NodeId) -> bool {
+        self.verdict.newcomers.contains(&id) && !self.rules.counts_on(id)
+    }
+
     /// Whether the ring was judged to have the votes for quorum.
     pub fn passes(&self) -> bool {
         self.verdict.obstacle.is_none()
@@ -189,7 +196,8 @@ impl RingView {
 
     /// The voters after that edit, or why this ring must refuse it.
     pub fn edited_voter_set(&self, edit: &Edit) -> Result<VoterSet, Refusal> {
-        let present: Vec<NodeId> = self.ring.ids().filter(|id| !self.rules.removed.contains(id)).collect();
+        let counts = |id: &NodeId| !self.rules.removed.contains(id) && !self.is_newcomer(*id);
+        let present: Vec<NodeId> = self.ring.ids().filter(counts).collect();
         edit::apply(&self.rules.voter_set, edit, &present)
     }
 

@@ -1,6 +1,7 @@
 //! Small cases that scenario files cannot express: faults in the middle of a step, sick disks, slow paths.
 
 mod founding;
+mod governed;
 mod identity;
 mod newer_version;
 mod planned_stop;

@@ -368,6 +368,12 @@ impl<P: Policy> Totem<P> {
         self.network.transport.contacts.keys().copied()
     }
 
+    /// Whether packets under the key have lately come in that node's name, though it has not answered a challenge.
+    pub fn is_called_by(&self, now: BootTime, id: NodeId) -> bool {
+        let challenged = self.network.transport.contacts.get(&id).and_then(|contact| contact.challenged_since());
+        challenged.is_some_and(|(_, last)| now < last + self.view.timing.report())
+    }
+
     pub fn voter_state_of(&self, id: NodeId) -> Option<&P::VoterState> {
         self.peers.status(id).map(|status| &status.voter_state)
     }

@@ -1,4 +1,4 @@
-//! `expected-votes --force`: giving quorum to a ring whose majority is lost for good.
+//! Giving quorum to a ring whose majority is lost for good: by `expected-votes --force`, or as corosync would.
 
 use totem::{BootTime, NodeId, Route};
 
@@ -10,7 +10,7 @@ use crate::node::situation::Situation;
 use crate::node::view::RingView;
 use crate::rules::Rules;
 use crate::version::RecordVersion;
-use crate::{Refusal, Reply, RequestId, describe, edit, tally, timing};
+use crate::{Refusal, Reply, RequestId, Settings, describe, edit, governing, tally, timing};
 
 enum Stage {
     /// Waiting for the ring to settle, and for the newest record in it.
@@ -19,9 +19,19 @@ enum Stage {
     Rewritten(Vec<String>),
 }
 
+pub enum Aim {
+    /// `quorumctl expected-votes --force`.
+    Votes(u32),
+    /// `corosync-quorumtool -e`.
+    VotesByTool(u32),
+    /// A corosync.conf that the old record cannot pass.
+    File(Box<Settings>),
+}
+
 struct Pending {
-    id: RequestId,
-    votes: u32,
+    /// `None` if nobody asked for it.
+    id: Option<RequestId>,
+    aim: Aim,
     stage: Stage,
     gives_up_at: BootTime,
 }
@@ -48,11 +58,15 @@ impl Force {
                  run `quorumctl expected-votes {votes} --force`"
             )));
         }
+        self.begin(Some(id), Aim::Votes(votes), situation)
+    }
+
+    pub fn begin(&mut self, id: Option<RequestId>, aim: Aim, situation: Situation) -> Result<(), Refusal> {
         if self.is_pending() {
             return Err(InProgress.because("in progress: force is being applied already"));
         }
         let stage = Stage::Fetching { fetch_at: situation.now };
-        self.pending = Some(Pending { id, votes, stage, gives_up_at: situation.request_deadline() });
+        self.pending = Some(Pending { id, aim, stage, gives_up_at: situation.request_deadline() });
         Ok(())
     }
 
@@ -60,30 +74,44 @@ impl Force {
         self.pending.is_some()
     }
 
+    pub fn is_by_file(&self) -> bool {
+        self.pending.as_ref().is_some_and(|pending| matches!(pending.aim, Aim::File(_)))
+    }
+
+    /// `hindrance` holds up every force but the operator's own.
     pub fn tend(
         &mut self,
         situation: Situation,
         view: &RingView,
         was_reset: bool,
+        hindrance: Option<String>,
         electorate: &mut Electorate,
         outbox: &mut Outbox,
     ) -> Option<Action> {
-        let Pending { id, votes, stage, gives_up_at } = self.pending.as_mut()?;
-        let (id, votes, now) = (*id, *votes, situation.now);
+        let Pending { id, aim, stage, gives_up_at } = self.pending.as_mut()?;
+        let (id, now) = (*id, situation.now);
+        let hindrance = hindrance.filter(|_| !matches!(aim, Aim::Votes(_)));
         let (have, verdict) = (electorate.replica.version(), view.verdict());
         let commits =
             situation.quorate && situation.can_commit && situation.adopted && electorate.replica.is_committed();
         let too_late = now >= *gives_up_at || situation.withdrawn;
         let answer = match stage {
             Stage::Fetching { .. } if commits => {
-                self.pending = None;
-                return Some(Action::Submit(id, Edit::ExpectedVotes(votes)));
+                let Pending { aim: Aim::Votes(votes) | Aim::VotesByTool(votes), .. } = self.pending.take()? else {
+                    return None;
+                };
+                return Some(Action::Submit(id?, Edit::ExpectedVotes(votes)));
             }
-            Stage::Fetching { .. } if too_late => {
-                Err(NoQuorum.because("the ring did not settle, so nothing was forced; try again"))
+            Stage::Fetching { .. } if too_late => Err(NoQuorum.because(match hindrance {
+                Some(cause) => format!("nothing was forced, because {cause}"),
+                None => "the ring did not settle, so nothing was forced; try again".to_owned(),
+            })),
+            Stage::Fetching { fetch_at } if hindrance.is_some() => {
+                *fetch_at = now + timing::refetch_record(situation.timeout);
+                return None;
             }
             Stage::Fetching { .. } if !situation.can_commit && !situation.frozen && have >= verdict.version => {
-                match forced_rules(votes, view, was_reset, electorate) {
+                match forced_rules(aim, view, was_reset, electorate) {
                     Ok((rules, changes)) => {
                         *stage = Stage::Rewritten(changes.clone());
                         let (epoch, index) = (rules.forced.len() as u32, have.index.saturating_add(1));
@@ -113,7 +141,11 @@ impl Force {
             Stage::Rewritten(_) => return None,
         };
         self.pending = None;
-        outbox.answer(id, answer);
+        match (id, answer) {
+            (Some(id), answer) => outbox.answer(id, answer),
+            (None, Err(refusal)) => outbox.warn(format!("the file's edit cannot be forced: {refusal}")),
+            (None, Ok(_)) => {}
+        }
         None
     }
 
@@ -127,7 +159,7 @@ impl Force {
 
 /// The rules of the next epoch, under which this ring has quorum, and what they change.
 fn forced_rules(
-    votes: u32,
+    aim: &Aim,
     view: &RingView,
     was_reset: bool,
     electorate: &mut Electorate,
@@ -140,10 +172,27 @@ fn forced_rules(
         ));
     }
     // Whoever else lacks the record gets it, and its vote, from the forced ring.
-    let here = |id: NodeId| id == view.me() || (old.founded && ring.contains(id) && !stateless.contains(&id));
+    let holds_record = |id: NodeId| ring.contains(id) && !stateless.contains(&id) && !view.is_newcomer(id);
+    let here = |id: NodeId| id == view.me() || (old.founded && holds_record(id));
     let mut voter_set = old.next.clone().unwrap_or_else(|| old.voter_set.clone());
     voter_set.voters.iter_mut().for_each(|(id, voter)| voter.suspended &= !here(*id));
-    edit::set_expected_votes(&mut voter_set, votes, here)?;
+    let votes = match aim {
+        Aim::Votes(votes) | Aim::VotesByTool(votes) => {
+            edit::set_expected_votes(&mut voter_set, *votes, here)?;
+            *votes
+        }
+        Aim::File(file) => {
+            voter_set = edit::with_settings(&voter_set, file, |_| false);
+            voter_set.voters.iter_mut().for_each(|(id, voter)| voter.suspended = !here(*id));
+            voter_set.fit_seats_to_options();
+            voter_set.expected_votes()
+        }
+    };
+    let present = ring.ids().filter_map(|id| voter_set.voters.get(&id)).map(|voter| voter.spec.votes).sum::<u32>();
+    if matches!(aim, Aim::VotesByTool(_)) && electorate.file_terms().waits_for_all && present < votes {
+        return Err(WouldLoseQuorum
+            .because(format!("under wait_for_all, expected votes must be {present}, the votes that are here")));
+    }
     voter_set.place_tie_breaker(here);
     view.verdict().unbound.iter().filter(|(id, _)| here(*id)).for_each(|(id, disk)| voter_set.bind(*id, *disk));
     voter_set.bind(view.me(), electorate.disk());
@@ -158,6 +207,7 @@ fn forced_rules(
     changes
         .extend((!old.founded).then(|| "a new, empty cluster is founded, since no node here has a record".to_owned()));
     let (mark, cluster) = (electorate.rng.u64(1..), electorate.rng.u64(1..));
+    let mark = if matches!(aim, Aim::Votes(_)) { mark } else { governing::yielding_mark(mark) };
     let rules = old.edited(|rules| {
         rules.next = Some(voter_set);
         rules.finish_change(ring);

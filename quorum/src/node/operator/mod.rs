@@ -24,6 +24,9 @@ pub fn removal(id: NodeId, rules: &Rules) -> Result<Edit, Refusal> {
 
 /// Waives `wait_for_all` for this run.
 pub fn unblock(rules: &Rules, electorate: &mut Electorate) -> Reply {
+    if electorate.governing.is_some() && electorate.file_terms().waits_for_all {
+        electorate.permit_after_listening();
+    }
     let waited = !std::mem::replace(&mut electorate.unblocked, true) && rules.voter_set.waits_for_all();
     Reply::Done(waited.then(|| "no longer waiting for all".to_owned()).into_iter().collect())
 }
@@ -64,6 +67,7 @@ pub fn check_for_witness(request: &Request) -> Result<(), Refusal> {
         | Request::Remove { .. }
         | Request::SetVotes { .. }
         | Request::SetExpectedVotes { .. }
+        | Request::SetExpectedVotesByTool { .. }
         | Request::StepDown
         | Request::RotateKey(_) => {
             Err(Invalid.because("this node is a witness, which takes no changes; ask a full node"))

@@ -18,6 +18,8 @@ pub enum Plan {
     Submit(Edit),
     /// Without quorum the cluster cannot be changed, but the file's addresses may be the way to get it back.
     AddressesOnly(Refusal),
+    /// This ring cannot commit these changes of a corosync.conf, so they wait for a force or for quorum.
+    Govern(Vec<String>),
 }
 
 pub struct Reload<'a> {
@@ -25,6 +27,7 @@ pub struct Reload<'a> {
     pub dry_run: bool,
     pub by_signal: bool,
     pub witness: bool,
+    pub governs: bool,
 }
 
 impl Reload<'_> {
@@ -35,6 +38,20 @@ impl Reload<'_> {
         if replica.record().is_none() {
             return Ok(Plan::Done(changes_to(&VoterSet::seed(file))));
         }
+        let record = view.rules().voter_set.settings();
+        if self.governs && !self.witness && !situation.can_commit {
+            let edit = Edit::Reload { base: Box::new(record), file: Box::new(file.clone()) };
+            let changes = describe::edit(&view.rules().voter_set, file);
+            return match view.edited_voter_set(&edit) {
+                Err(refusal) if refusal.kind != WouldLoseQuorum => Err(refusal),
+                _ if self.dry_run || changes.is_empty() => Ok(Plan::Done(changes)),
+                _ if self.by_signal => Ok(Plan::Done(vec!["the file is loaded, and not yet in force".to_owned()])),
+                _ => Ok(Plan::Govern(changes)),
+            };
+        }
+        // Corosync's tools know of no record, so their edit wins where a command has changed the same key.
+        let imposed = (self.governs && !self.by_signal).then(|| self.file.imposed_on(&record));
+        let (base, file) = imposed.as_ref().map_or((base, file), |imposed| (&record, imposed));
         let edit_to = |file: &Settings| Edit::Reload { base: Box::new(base.clone()), file: Box::new(file.clone()) };
         let mut edit = edit_to(file);
         let mut changes = match view.edited_voter_set(&edit) {

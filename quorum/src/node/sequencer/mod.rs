@@ -75,6 +75,8 @@ pub struct Sequencer {
     last_check: u64,
     /// Why the edit that all members have was last refused, so that the log says it once.
     edit_refused: Option<Refusal>,
+    /// The marks by which the record is to overrule a force on another side.
+    overruling: Option<Vec<u64>>,
     /// When to look again at whether the voters are due a change.
     upkeep_at: BootTime,
     resend_at: BootTime,
@@ -95,6 +97,7 @@ impl Sequencer {
             checkpoints: Checkpoints::default(),
             last_check: 0,
             edit_refused: None,
+            overruling: None,
             upkeep_at: now,
             resend_at: now,
             has_news: true,
@@ -104,6 +107,12 @@ impl Sequencer {
 
     pub fn handle_batch(&mut self, position: usize, batch: Batch) {
         self.has_news |= self.queue.push(position, self.ring.members[position], batch);
+    }
+
+    /// False if it has been told already.
+    pub fn overrule(&mut self, marks: Vec<u64>) -> bool {
+        self.has_news = true;
+        self.overruling.replace(marks).is_none()
     }
 
     /// A follower's report. A repeated one is answered with what is committed.
@@ -194,6 +203,15 @@ impl Sequencer {
         if rules.next.is_some() {
             return Some(self.change_rules(inputs, rules.edited(|it| it.finish_change(inputs.view.ring()))));
         }
+        // The count of forces rises only once the marks have committed. So a ring that lacks the entry which raises it
+        // makes its own before any other, and loses nothing to a copy that has it.
+        let version = RecordVersion { epoch: rules.forced.len() as u32, ..RecordVersion::default() };
+        if version.epoch > inputs.replica.version().epoch {
+            return Some(self.begin_entry(inputs, LogEntry { version, ..LogEntry::default() }, Scope::Cluster));
+        }
+        if let Some(marks) = self.overruling.take().filter(|marks| marks.starts_with(&rules.forced)) {
+            return Some(self.change_rules(inputs, rules.edited(|it| it.forced = marks)));
+        }
         if inputs.situation.now >= self.upkeep_at {
             return Some(self.do_upkeep(inputs, inputs.replica.record()?, outbox));
         }
@@ -214,7 +232,8 @@ impl Sequencer {
 
     fn begin_entry(&mut self, inputs: &Inputs<'_>, entry: LogEntry, scope: Scope) -> Decision {
         let base = inputs.replica.version();
-        let (version, rules) = (base.next_in(&self.ring), entry.rules.as_ref().unwrap_or(inputs.view.rules()));
+        let version = RecordVersion { epoch: base.epoch.max(entry.version.epoch), ..base.next_in(&self.ring) };
+        let rules = entry.rules.as_ref().unwrap_or(inputs.view.rules());
         let tally = inputs.view.tally_of(rules.voter_sets());
         if entry.checkpoint.is_none() {
             self.checkpoints.note_change(version);

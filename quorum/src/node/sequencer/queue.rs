@@ -83,7 +83,7 @@ impl BatchQueue {
                 Ok(_) => Proposal::Attributes(id.closing_entry(Outcome::Done(Vec::new()))),
                 Err(refusal) => Proposal::Attributes(id.closing_entry(Outcome::Refused(refusal))),
             },
-            (id, Work::RotateKey(new)) => rotation(id, inputs.keyring.sealing(inputs.replica), new, record),
+            (id, Work::RotateKey(new)) => rotation(id, inputs, new, record),
             first @ (_, Work::Writes(_)) => {
                 self.waiting.push_front(first);
                 Proposal::Attributes(self.decide_writes(record))
@@ -117,14 +117,15 @@ fn edited_voter_set(edit: &Edit, inputs: &Inputs<'_>, followers: &Followers) -> 
     view.edited_voter_set(edit)
 }
 
-fn rotation(id: BatchId, old: &Key, new: Key, record: &Record) -> Proposal {
+fn rotation(id: BatchId, inputs: &Inputs<'_>, new: Key, record: &Record) -> Proposal {
+    let old = inputs.keyring.sealing(inputs.replica);
     let outcome = if record.keys.is_rotating() {
         Outcome::Refused(InProgress.because("in progress: a key rotation is under way already"))
     } else if let Err(refusal) = rotation::check_no_removal(&record.rules) {
         Outcome::Refused(refusal)
     } else if *old == new {
         Outcome::Done(Vec::new())
-    } else if record.keys.was_used(&new) {
+    } else if record.keys.was_used(&new) && !inputs.keyring.allows_reuse() {
         Outcome::Refused(Invalid.because("the cluster has used that key before; make a new one"))
     } else {
         let entry = id.closing_entry(Outcome::Done(vec![format!("key: {} -> {}", old.id(), new.id())]));

@@ -1,0 +1,243 @@
+//! What a host does by itself when a corosync.conf governs it: forcing an edit that the old record cannot pass, and
+//! overruling a force on the other side of a split.
+
+use totem::{BootTime, NodeId, RingId, Sighting, Totem};
+
+use super::outbox::Outbox;
+use super::outsiders::unreadable_caller;
+use super::situation::Situation;
+use super::view::RingView;
+use crate::RefusalKind::{InProgress, NoQuorum};
+use crate::electorate::Electorate;
+use crate::host_file::{HostFile, Support};
+use crate::record::Record;
+use crate::voter_set::VoterSet;
+use crate::voter_state::FileState;
+use crate::{Obstacle, Refusal, Reply, RequestId, Settings, describe, governing, tally, timing};
+
+/// What it reads.
+#[derive(Clone, Copy)]
+pub struct Inputs<'a> {
+    pub situation: Situation,
+    pub view: &'a RingView,
+    pub file: &'a HostFile,
+    pub totem: &'a Totem<Electorate>,
+}
+
+/// A reload that waits for its file to be in force.
+struct Waiting {
+    id: RequestId,
+    changes: Vec<String>,
+    gives_up_at: BootTime,
+}
+
+pub struct Governance {
+    /// The fingerprint of the running file.
+    settings: u64,
+    /// What that file would found.
+    seed: VoterSet,
+    /// A working ring that has not taken the file's edits by then has declined them.
+    declined_at: BootTime,
+    was_declined: bool,
+    has_had_quorum: bool,
+    commits: bool,
+    /// The ring in which the file was last forced, so that a refusal is not repeated.
+    forced_in: Option<RingId>,
+    waiting: Option<Waiting>,
+}
+
+fn fingerprint(file: &Settings) -> u64 {
+    totem::fingerprint(&totem::codec::encode(file))
+}
+
+impl Governance {
+    pub fn new(file: &Settings) -> Self {
+        Self {
+            settings: fingerprint(file),
+            seed: VoterSet::seed(file),
+            declined_at: BootTime(0),
+            was_declined: false,
+            has_had_quorum: false,
+            commits: false,
+            forced_in: None,
+            waiting: None,
+        }
+    }
+
+    pub fn load(&mut self, file: &Settings, situation: Situation) {
+        (self.settings, self.seed) = (fingerprint(file), VoterSet::seed(file));
+        self.declined_at = situation.now + timing::edit_declined(situation.timeout);
+        (self.was_declined, self.forced_in) = (false, None);
+    }
+
+    /// An operator has set the expected votes, so the file's no longer count in this run.
+    pub fn waive_file(&mut self) {
+        self.has_had_quorum = true;
+    }
+
+    /// What this host tells the others.
+    pub fn state(&mut self, inputs: Inputs<'_>, electorate: &Electorate) -> FileState {
+        let Inputs { situation, view, file, totem } = inputs;
+        let record = electorate.replica.record();
+        self.has_had_quorum |= view.passes();
+        self.commits = situation.can_commit && (situation.adopted || self.commits);
+        self.was_declined |= self.commits && situation.quorate && situation.now >= self.declined_at;
+        let half_founded = record.filter(|record| !record.rules.founded);
+        let edited = file.edits().iter().any(|(_, how)| matches!(how, Support::Running | Support::Signalled))
+            || half_founded.is_some_and(|record| record.rules.voter_set.settings() != *file.running());
+        // Else a split would apply an edit that the others had refused, with nobody there to see it.
+        let has_stopped = |id| matches!(totem.sighting(situation.now, id, electorate), Sighting::Stopped { .. });
+        let is_unopposed = || electorate.rules().named().all(|id| view.ring().contains(id) || has_stopped(id));
+        FileState {
+            settings: self.settings,
+            votes: self.seed.votes_of(view.me()),
+            demands: (!self.has_had_quorum).then(|| electorate.file_terms()),
+            edited,
+            insists: edited && (!self.was_declined || is_unopposed()),
+            may_force: !situation.can_commit && hindrance(inputs, electorate).is_none(),
+            commits: self.commits,
+            last_write: record.map(Record::last_write).unwrap_or_default(),
+        }
+    }
+
+    /// Whether these nodes are enough for the file to be forced: all that it lists. One node of a `two_node` pair has
+    /// quorum already, so there it is enough that they have it by the file too.
+    fn suffice(&self, view: &RingView, has: impl Fn(NodeId) -> bool) -> bool {
+        self.seed.listed && (self.seed.voters.keys().all(|id| has(*id)) || view.passes()) && self.would_have_quorum(has)
+    }
+
+    fn would_have_quorum(&self, has: impl Fn(NodeId) -> bool) -> bool {
+        tally::Tally::by_id([&self.seed], self.seed.voters.keys().copied().filter(|id| has(*id))).passes(|_| true)
+    }
+
+    /// True if this node is to force the file now. The ring's verdict says who is ready, so all decide alike.
+    pub fn is_due_to_force(&mut self, inputs: Inputs<'_>, electorate: &Electorate, outbox: &mut Outbox) -> bool {
+        let Inputs { situation, view, .. } = inputs;
+        let (ring, verdict, me) = (view.ring(), view.verdict(), view.me());
+        let Some(own) = electorate.governing.as_ref().filter(|own| own.may_force) else { return false };
+        let has_record = electorate.replica.record().is_some() || verdict.version.index > 0;
+        if situation.frozen || !has_record || !self.suffice(view, |id| ring.contains(id)) {
+            return false;
+        }
+        // With every voter here, a record that too few of them hold is the only one there is.
+        let lacks_copies = matches!(verdict.obstacle, Some(Obstacle::NoState(_) | Obstacle::Restored(_)))
+            && electorate.rules().named().all(|id| ring.contains(id));
+        let ready = || verdict.ready.iter().filter(|it| it.settings == self.settings);
+        if !ready().any(|it| it.id == me && it.insists == own.insists) {
+            let insists = |id| inputs.totem.voter_state_of(id).and_then(|it| it.governing).is_some_and(|it| it.insists);
+            if lacks_copies || own.insists || ready().any(|it| it.insists) || ring.ids().any(insists) {
+                outbox.ask_for_new_ring();
+            }
+            return false;
+        }
+        let is_ready = |id| ready().any(|it| it.id == id) || ring.member(id).is_some_and(|it| it.witness);
+        let is_source = ready().find(|it| it.id == verdict.source && !self.is_witness(it.id));
+        let forcer = is_source.or_else(|| ready().find(|it| !self.is_witness(it.id)));
+        (lacks_copies || ready().any(|it| it.insists))
+            && !matches!(verdict.obstacle, Some(Obstacle::SickDisks(_)))
+            && self.suffice(view, is_ready)
+            && forcer.is_some_and(|it| it.id == me)
+            && self.forced_in.replace(ring.id) != Some(ring.id)
+    }
+
+    fn is_witness(&self, id: NodeId) -> bool {
+        self.seed.voters.get(&id).is_some_and(|voter| voter.spec.witness)
+    }
+
+    /// Answers a reload that this ring cannot commit, or with `None` has it wait for the force.
+    pub fn start_reload(
+        &mut self,
+        id: RequestId,
+        changes: Vec<String>,
+        inputs: Inputs<'_>,
+    ) -> Result<Option<Reply>, Refusal> {
+        let here = |id| inputs.view.ring().contains(id);
+        if !self.would_have_quorum(here) {
+            let note = "the file is loaded, and applies when enough of its nodes are here to have quorum";
+            return Ok(Some(Reply::Done(vec![note.to_owned()])));
+        }
+        if !self.suffice(inputs.view, here) {
+            return Err(NoQuorum.because(format!(
+                "this node has no quorum, so the file applies only when all its nodes run with it, and node {} is \
+                 absent; if that one is down, `corosync-quorumtool -e` gives this side quorum",
+                describe::list(self.seed.voters.keys().filter(|id| !here(**id)))
+            )));
+        }
+        if self.waiting.is_some() {
+            return Err(InProgress.because("in progress: a reload is being applied already"));
+        }
+        self.waiting = Some(Waiting { id, changes, gives_up_at: inputs.situation.request_deadline() });
+        Ok(None)
+    }
+
+    pub fn answer_reload(&mut self, inputs: Inputs<'_>, electorate: &Electorate, outbox: &mut Outbox) {
+        let (Some(waiting), situation) = (&mut self.waiting, inputs.situation) else { return };
+        let is_in_force = electorate.replica.is_committed()
+            && electorate.rules().next.is_none()
+            && electorate.rules().voter_set.settings() == *inputs.file.running();
+        let answer = if situation.quorate && is_in_force {
+            Ok(Reply::Done(std::mem::take(&mut waiting.changes)))
+        } else if situation.now >= waiting.gives_up_at || situation.withdrawn {
+            let cause =
+                hindrance(inputs, electorate).unwrap_or_else(|| "some of its nodes run with another".to_owned());
+            Err(NoQuorum.because(format!("the file is loaded, but not in force, because {cause}")))
+        } else {
+            return;
+        };
+        outbox.answer(waiting.id, answer);
+        self.waiting = None;
+    }
+
+    pub fn deadline(&self) -> BootTime {
+        self.waiting.as_ref().map_or(BootTime::NEVER, |waiting| waiting.gives_up_at)
+    }
+}
+
+/// Why this host may not force itself into quorum just now.
+pub fn hindrance(inputs: Inputs<'_>, electorate: &Electorate) -> Option<String> {
+    let (now, totem) = (inputs.situation.now, inputs.totem);
+    let may_have_quorum = |id: &NodeId| match totem.sighting(now, *id, electorate) {
+        _ if totem.is_called_by(now, *id) => true,
+        Sighting::Reached { quorate: true, .. }
+        | Sighting::CutFrom(_)
+        | Sighting::OneWay
+        | Sighting::Lossy
+        | Sighting::BackingOff { .. } => true,
+        // It is about to join, unless the rules keep it out.
+        Sighting::Reached { quorate: false, .. } => {
+            totem.voter_state_of(*id).is_none_or(|state| electorate.objection_to(*id, state).is_none())
+        }
+        Sighting::NeverHeard
+        | Sighting::NoAddress
+        | Sighting::Stopped { .. }
+        | Sighting::Silent { .. }
+        | Sighting::Rejected(_) => false,
+    };
+    let heard = totem.contacts().filter(|id| !inputs.view.ring().contains(*id)).find(may_have_quorum);
+    if let Some(id) = heard.or_else(|| unreadable_caller(now, electorate.rules(), totem)) {
+        return Some(format!("node {id} is running outside this ring, and may have quorum"));
+    }
+    let listens = electorate.listening.is_unfinished() || now < electorate.restart_wait_until;
+    listens.then(|| "this node is still listening for a cluster that runs without it".to_owned())
+}
+
+/// For the representative of a working ring: a node whose force its record is to overrule, and the marks that do so.
+pub fn overruling_marks(inputs: Inputs<'_>, electorate: &mut Electorate) -> Option<(NodeId, Vec<u64>)> {
+    let (rules, totem) = (electorate.rules().clone(), inputs.totem);
+    for id in totem.contacts().filter(|id| !inputs.view.ring().contains(*id)) {
+        let Some(peer) = totem.voter_state_of(id).filter(|peer| governing::is_forced_apart(peer, &rules)) else {
+            continue;
+        };
+        if !matches!(totem.sighting(inputs.situation.now, id, electorate), Sighting::Reached { .. }) {
+            continue;
+        }
+        match electorate.rules_of(peer) {
+            None => electorate.wanted_rules = electorate.wanted_rules.or(Some((id, peer.rules))),
+            Some(theirs) if governing::must_yield(peer, theirs, electorate.replica.record()?) => {
+                return Some((id, governing::overruling_marks(&rules, peer, &mut electorate.rng)));
+            }
+            Some(_) => {}
+        }
+    }
+    None
+}
