@@ -280,9 +280,12 @@ impl Electorate {
             }
             let (mine, newest) = (own.voter_state, source.voter_state);
             let follows = |rules: &Rules, ballot: &Ballot<'_>| {
+                let has_place = || {
+                    rules.counts_on(ballot.id) || governing::runs_with(ballot, newest.governing.map(|it| it.settings))
+                };
                 is_of_lineage(rules, ballot.voter_state)
                     || in_vain.contains(&ballot.id)
-                    || (governing::may_follow(ballot.voter_state, newest) && rules.counts_on(ballot.id))
+                    || (governing::may_follow(ballot.voter_state, newest) && has_place())
             };
             let forked = newest.version.epoch == mine.version.epoch
                 && newest.fork != mine.fork

@@ -35,7 +35,7 @@ fn commits(ballot: &Ballot<'_>) -> bool {
 /// well as the record, which may lack an edit or have been forced.
 pub fn objection_of_a_file(ballots: &[&Ballot<'_>]) -> Option<Obstacle> {
     let has_had_quorum = |it: &&Ballot<'_>| file(it).map_or(it.voter_state.unblocked, |file| file.demands.is_none());
-    if ballots.iter().any(has_had_quorum) {
+    if ballots.iter().filter(|it| !it.witness).any(has_had_quorum) {
         return None;
     }
     let votes = ballots.iter().map(|it| file(it).map_or(it.voter_state.votes, |file| file.votes));
@@ -91,7 +91,7 @@ pub fn may_follow(state: &VoterState, newest: &VoterState) -> bool {
     let (Some(file), Some(newest_file)) = (&state.governing, &newest.governing) else { return false };
     let ((ring, revision), (newest_ring, newest_revision)) = (file.last_write, newest_file.last_write);
     let loses_nothing = revision == 0 || (revision == newest_revision && ring.shares_ring_with(newest_ring));
-    yields(state.fork) && yields(newest.fork) && !file.commits && loses_nothing
+    !file.commits && loses_nothing
 }
 
 /// Whether the peer's record comes from a yielding force that these rules do not know.

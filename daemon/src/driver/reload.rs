@@ -1,7 +1,8 @@
 //! Reads this host's file again and applies it, on a thread that may wait for the disk.
 
-use std::io;
 use std::sync::Arc;
+use std::time::Duration;
+use std::{io, thread};
 
 use quorum::{Answer, Config, Refusal, RefusalKind, Reply, Request};
 use quorumd_config::{ConfigFile, Device, Loaded, Located, OwnLink};
@@ -11,6 +12,9 @@ use tracing::{info, warn};
 
 use crate::handle::{Command, NodeHandle, Reload};
 use crate::os::threads;
+
+/// A key that a tool has just replaced is root's, until a unit has given it to the daemon's user.
+const KEY_PATIENCE: Duration = Duration::from_secs(1);
 
 pub struct Reloader {
     handle: NodeHandle,
@@ -132,7 +136,11 @@ impl Reloader {
     fn rotate_key(&mut self, file: &ConfigFile) -> Result<Vec<String>, Refusal> {
         let not_taken = |refusal: Refusal| Refusal { message: format!("the key is as it was: {refusal}"), ..refusal };
         let unreadable = |message| not_taken(Refusal { kind: RefusalKind::Invalid, message });
-        let (key, _) = file.read_key().map_err(|error| unreadable(error.one_line()))?;
+        let read_again = |_| {
+            thread::sleep(KEY_PATIENCE);
+            file.read_key()
+        };
+        let (key, _) = file.read_key().or_else(read_again).map_err(|error| unreadable(error.one_line()))?;
         let (id, mut changes) = (key.id(), Vec::new());
         if id != self.key && id != self.handle.ask_blocking(Command::Report)?.key {
             let answer = self.handle.ask_blocking(|answer| Command::Request(Request::RotateKey(key), answer))?;

@@ -1,11 +1,11 @@
-"""What a case needs beyond the scenario language: the manual's tasks, and the text of answers."""
+"""What a case needs beyond the scenario language: the manual's tasks, corosync.conf files, and the text of answers."""
 
 import json
 import shlex
 import shutil
 import subprocess
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
@@ -13,6 +13,8 @@ from typing import Any
 from lab.cluster import Cluster, Failure
 from lab.steps import Run, describe
 from lab.systems import Quorumd, Setup
+
+Links = dict[int, str]
 
 
 def need(holds: object, otherwise: str) -> None:
@@ -60,6 +62,13 @@ class Rig(Run):
         need(status == 0, f"{words} on {host}: {said}")
         return json.loads(said.splitlines()[0])
 
+    def tool(self, host: int, words: str) -> tuple[int, str]:
+        """As `ctl`, for a program that is linked with corosync's libraries."""
+        return self._run(self.system.client(host) + shlex.split(words))
+
+    def shell(self, host: int, script: str) -> str:
+        return subprocess.check_output([*self.network.enter(host), "sh", "-ec", script], text=True)
+
     def spawn(self, command: list[str], **options: Any) -> subprocess.Popen[Any]:
         process = subprocess.Popen(command, **options)
         self.cleanup.callback(self.cleanup.enter_context(process).kill)
@@ -97,6 +106,32 @@ class Rig(Run):
                     pass
 
         return fill
+
+    def conf(
+        self,
+        hosts: Iterable[int],
+        nodes: dict[int, int],
+        totem: str = "token: 1000",
+        quorum: str = "",
+        name: str = "lab",
+        links: Callable[[int], Links] | None = None,
+    ) -> None:
+        """Gives these hosts a corosync.conf. `nodes` maps each nodeid to its host."""
+        crypto = f"crypto_cipher: aes256\ncrypto_hash: sha256\nkeyfile: {self.system.key}"
+        for host in hosts:
+            sections = {
+                "totem": f"version: 2\ncluster_name: {name}\n{crypto}\n{totem}",
+                "system": f"state_dir: {self.state(host)}",
+                "logging": "to_stderr: yes\nto_syslog: no",
+                "quorum": f"provider: corosync_votequorum\n{quorum}",
+                "nodelist": "\n".join(self._node(nodeid, at, links) for nodeid, at in nodes.items()),
+            }
+            self.config(host).write_text("".join(f"{title} {{\n{body}\n}}\n" for title, body in sections.items()))
+
+    def _node(self, nodeid: int, host: int, links: Callable[[int], Links] | None) -> str:
+        addresses = links(host) if links else {0: self.network.address(host)}
+        rings = "".join(f"ring{link}_addr: {address}\n" for link, address in addresses.items())
+        return f"node {{\nnodeid: {nodeid}\nname: n{host}\n{rings}}}"
 
     @staticmethod
     def _run(command: list[str]) -> tuple[int, str]:

@@ -334,6 +334,68 @@ fn two_forced_sides_merge_after_both_have_restarted() {
 }
 
 #[test]
+fn sides_that_each_forced_a_file_of_their_own_merge_under_one() {
+    governed(conf(&[1, 2]), |world| {
+        split(world, &[1], &[2])?;
+        world.run_for(3 * SECOND)?;
+        for id in [1, 2] {
+            copy(world, &[id], conf(&[id]))?;
+            assert!(reload(world, id)?.is_ok());
+        }
+        heal(world)?;
+        stop(world, &[1, 2])?;
+        copy(world, &[1, 2], conf(&[1, 2]))?;
+        start(world, &[1, 2])?;
+        assert_ring(world, &[1, 2], 2);
+        Ok(())
+    });
+}
+
+/// As the daemon does, a removed host sets its state aside.
+fn restart(world: &mut World, id: usize) -> Verdict {
+    act(world, Action::Kill, &[id])?;
+    if world.cluster.hosts[node(id)].disk.load().unwrap().is_removed() {
+        act(world, Action::Reset, &[id])?;
+    }
+    act(world, Action::Start, &[id])
+}
+
+#[test]
+fn whatever_the_tools_did_hosts_that_restart_with_one_file_end_in_one_ring() {
+    let all = [1, 2, 3, 4];
+    let play = |seed, detail| {
+        conduct(World::new(seed, Layout::new(4), Wire::default(), conf(&all), detail), |world| {
+            world.checks.waive_guarantees();
+            start(world, &all)?;
+            let mut rng = fastrand::Rng::with_seed(seed);
+            for _ in 0..12 {
+                let id = rng.usize(1..=4);
+                let (side, rest): (Vec<usize>, Vec<usize>) = all.iter().partition(|it| **it == id || rng.bool());
+                match rng.u8(..7) {
+                    0 => split(world, &side, &rest)?,
+                    1 => world.apply(Action::Network(NetworkFault::Heal))?,
+                    2 => act(world, Action::Kill, &[id])?,
+                    3 => side.iter().try_for_each(|id| restart(world, *id))?,
+                    4 => copy(world, &side, conf(&side))?,
+                    5 => drop(world.ask(node(id), Request::SetExpectedVotesByTool { votes: rng.u32(1..=2) })?),
+                    _ => drop(world.ask(node(id), world.reload_request(node(id), false, false))?),
+                }
+                world.run_for(rng.u64(..3 * SECOND))?;
+            }
+            heal(world)?;
+            copy(world, &all, conf(&all))?;
+            for _ in 0..2 {
+                all.iter().try_for_each(|id| restart(world, *id))?;
+                world.run_for(8 * SECOND)?;
+            }
+            assert_ring(world, &all, 4);
+            Ok(())
+        })
+    };
+    Sweep { seeds: 0..100, jobs: 1, time_limit: None, until: vec![String::new()] }.assert_passes("case", play);
+}
+
+#[test]
 fn clusters_that_were_founded_apart_become_one_under_one_file() {
     for restarts in [false, true] {
         governed(conf(&[1]), |world| {
