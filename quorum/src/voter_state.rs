@@ -77,7 +77,7 @@ pub struct VoterState {
     #[n(18)]
     pub needed_level: u32,
     /// Set if a corosync.conf governs it.
-    #[n(24)]
+    #[n(19)]
     pub governing: Option<FileState>,
 }
 
@@ -226,8 +226,8 @@ pub struct Verdict {
     #[n(7)]
     pub unbound: Vec<(NodeId, DiskId)>,
     /// The members that only an edited corosync.conf admits.
-    #[cbor(n(12), skip_if = "codec::is_default")]
+    #[cbor(n(8), skip_if = "codec::is_default")]
     pub newcomers: Vec<NodeId>,
-    #[cbor(n(13), skip_if = "codec::is_default")]
+    #[cbor(n(9), skip_if = "codec::is_default")]
     pub ready: Vec<Ready>,
 }
