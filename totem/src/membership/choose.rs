@@ -373,7 +373,7 @@ mod tests {
             if "cC".contains(letter) {
                 status.unreached = vec![id(2)];
             }
-            peer.outside_mesh_since = (letter == 'C').then_some(at(NOW - 700));
+            peer.outside_mesh_since = "cC".contains(letter).then_some(at(NOW - 699 - u64::from(letter == 'C')));
             peer.status = Some(status);
         }
         let own = &Own {
