@@ -27,6 +27,11 @@ fn file<'a>(ballot: &'a Ballot<'_>) -> Option<&'a FileState> {
     ballot.voter_state.governing.as_ref()
 }
 
+/// A witness has a copy that no tool keeps up to date.
+fn files_of_nodes<'a>(ballots: &'a [&Ballot<'_>]) -> impl Iterator<Item = &'a FileState> {
+    ballots.iter().filter(|it| !it.witness).filter_map(|it| file(it))
+}
+
 fn commits(ballot: &Ballot<'_>) -> bool {
     file(ballot).is_some_and(|file| file.commits)
 }
@@ -40,14 +45,14 @@ pub fn objection_of_a_file(ballots: &[&Ballot<'_>]) -> Option<Obstacle> {
     }
     let votes = ballots.iter().map(|it| file(it).map_or(it.voter_state.votes, |file| file.votes));
     let (votes, unblocked) = (votes.fold(0, u32::saturating_add), ballots.iter().any(|it| it.voter_state.unblocked));
-    let mut demands = ballots.iter().filter_map(|it| file(it)?.demands);
+    let mut demands = files_of_nodes(ballots).filter_map(|file| file.demands);
     demands.find_map(|terms| terms.objection(votes, |id| is_present(ballots, id), unblocked))
 }
 
 /// The edited file whose hosts may join before the record lists them, since the edit may need them to apply. There is
 /// none while a member of a working ring runs with another file.
 pub fn admitting_file(ballots: &[&Ballot<'_>]) -> Option<u64> {
-    let files = || ballots.iter().filter_map(|it| file(it));
+    let files = || files_of_nodes(ballots);
     let mut edited = files().filter(|file| file.edited).map(|file| file.settings);
     edited.find(|settings| files().all(|file| !file.commits || file.settings == *settings))
 }

@@ -122,6 +122,9 @@ pub struct Progress {
     /// How its file differs from the record.
     #[cbor(n(9), skip_if = "codec::is_default")]
     pub edits: Vec<(EditId, Support)>,
+    /// It is a witness with a copy of a corosync.conf, which no tool keeps up to date, so it has no say in edits.
+    #[cbor(n(10), skip_if = "codec::is_default")]
+    pub abstains: bool,
 }
 
 /// Requests from one node's clients. A node has one batch under way at a time.

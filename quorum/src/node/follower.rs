@@ -41,6 +41,7 @@ impl Follower {
             disk: saver.local.disk,
             feature_level: config.feature_level,
             edits: file.edits().to_vec(),
+            abstains: config.governs && voter.is_some_and(|voter| voter.spec.witness),
         }
     }
 

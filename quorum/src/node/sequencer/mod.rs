@@ -334,8 +334,8 @@ impl Sequencer {
 
 /// The voter set with the edits that every member has, if there are any.
 fn agreed_voter_set(inputs: &Inputs<'_>, members: &[&Progress]) -> Result<Option<VoterSet>, Refusal> {
-    let (agreed, voter_set) =
-        (host_file::agreed(members.iter().map(|it| &it.edits[..])), &inputs.view.rules().voter_set);
+    let agreed = host_file::agreed(members.iter().filter(|it| !it.abstains).map(|it| &it.edits[..]));
+    let voter_set = &inputs.view.rules().voter_set;
     if agreed.is_empty() {
         return Ok(None);
     }
