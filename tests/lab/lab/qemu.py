@@ -36,6 +36,7 @@ mktirfs -o /boot/initrd -m no -M no --include-modules=virtio_pci,virtio_blk,crc3
 printf '%s\\n' '127.0.0.1 localhost' {" ".join(f"'{ip} {name}'" for name, ip in ADDRESSES.items())} >/etc/hosts
 rm -f /etc/hostname /etc/resolv.conf /etc/apt/sources.list /etc/systemd/system/*/*
 sed -i '/^ExecStart/a LogLevelMax=notice' /lib/systemd/system/qemu-guest-agent.service
+echo DefaultDeviceTimeoutSec={PATIENCE_S} >>/etc/systemd/system.conf
 systemctl mask getty.target systemd-logind.service
 printf '%s\\n' virtio_net virtio_console virtio_rng i6300esb >/etc/modules
 sed -i -e '/^ExecStart/s/udevadm.*/udevadm trigger -c add -s net -s virtio-ports -s misc/' \\
