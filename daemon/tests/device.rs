@@ -104,8 +104,7 @@ fn the_old_file_of_the_witness_neither_blocks_an_edit_nor_undoes_it() {
     cluster.start(&[1, 2, 4]);
     await_votes(&cluster, 4, 4);
     restart_witness(&mut cluster);
-    cluster.kill(2);
-    await_votes(&cluster, 3, 4);
+    cluster.await_status(ARBITER, |it| it.quorate && (it.total_votes, it.expected_votes) == (4, 4));
 }
 
 #[test]
