@@ -40,6 +40,8 @@ pub struct Governance {
     declined_at: BootTime,
     was_declined: bool,
     has_had_quorum: bool,
+    /// An operator has said that the nodes which the file waits for are down.
+    unblocked: bool,
     commits: bool,
     /// The ring in which the file was last forced, so that a refusal is not repeated.
     forced_in: Option<RingId>,
@@ -58,6 +60,7 @@ impl Governance {
             declined_at: BootTime(0),
             was_declined: false,
             has_had_quorum: false,
+            unblocked: false,
             commits: false,
             forced_in: None,
             waiting: None,
@@ -75,11 +78,16 @@ impl Governance {
         self.has_had_quorum = true;
     }
 
+    pub fn unblock(&mut self) {
+        self.unblocked = self.seed.waits_for_all();
+    }
+
     /// What this host tells the others.
     pub fn state(&mut self, inputs: Inputs<'_>, electorate: &Electorate) -> FileState {
         let Inputs { situation, view, file, totem } = inputs;
         let record = electorate.replica.record();
         self.has_had_quorum |= view.passes();
+        self.unblocked &= !view.passes();
         self.commits = situation.can_commit && (situation.adopted || self.commits);
         self.was_declined |= self.commits && situation.quorate && situation.now >= self.declined_at;
         let half_founded = record.filter(|record| !record.rules.founded);
@@ -101,9 +109,12 @@ impl Governance {
     }
 
     /// Whether these nodes are enough for the file to be forced: all that it lists. One node of a `two_node` pair has
-    /// quorum already, so there it is enough that they have it by the file too.
+    /// quorum already, so there it is enough that they have it by the file too. So it is after an `unblock`.
     fn suffice(&self, view: &RingView, has: impl Fn(NodeId) -> bool) -> bool {
-        self.seed.listed && (self.seed.voters.keys().all(|id| has(*id)) || view.passes()) && self.would_have_quorum(has)
+        let is_unblocked = self.unblocked && !view.tally().passes(|_| true);
+        self.seed.listed
+            && (self.seed.voters.keys().all(|id| has(*id)) || is_unblocked || view.passes())
+            && self.would_have_quorum(has)
     }
 
     fn would_have_quorum(&self, has: impl Fn(NodeId) -> bool) -> bool {
@@ -136,7 +147,7 @@ impl Governance {
         (lacks_copies || ready().any(|it| it.insists))
             && !matches!(verdict.obstacle, Some(Obstacle::SickDisks(_)))
             && self.suffice(view, is_ready)
-            && forcer.is_some_and(|it| it.id == me)
+            && (self.unblocked || forcer.is_some_and(|it| it.id == me))
             && self.forced_in.replace(ring.id) != Some(ring.id)
     }
 

@@ -723,6 +723,7 @@ impl Node {
                 return Ok(Some(reply));
             }
             Request::Unblock => {
+                self.governance.iter_mut().for_each(Governance::unblock);
                 self.totem.reconsider(now);
                 return Ok(Some(operator::unblock(self.view.rules(), &mut self.electorate)));
             }

@@ -48,7 +48,8 @@ impl Reporter<'_> {
             obstacle: self.obstacle(),
             options: voter_set.options.clone(),
             two_node: voter_set.is_two_node(),
-            wait_for_all: voter_set.waits_for_all(),
+            wait_for_all: voter_set.waits_for_all()
+                || self.electorate.governing.and_then(|it| it.demands).is_some_and(|it| it.waits_for_all),
             tie_breaker: voter_set.tie_breaker,
             empty_seats: voter_set.empty_seats,
             spare_votes: if status.lease.is_some() { self.view.tally().spare_votes(is_sound) } else { 0 },

@@ -170,6 +170,17 @@ def a_tie_breaker_is_set_while_all_are_stopped(hosts: Hosts) -> None:
     rig.do("expect 2 inquorate members=2", "expect 1 quorate members=1")
 
 
+def waiting_for_all_is_set_while_all_are_stopped(hosts: Hosts) -> None:
+    rig = _trio(hosts)
+    rig.do("stop 1-3")
+    rig.conf([1, 2, 3], THREE, quorum="wait_for_all: 1")
+    rig.do("start 1-2", "expect 1-2 members=1-2", "keep 4 1-2 inquorate")
+    said = rig.tool(1, "corosync-cmapctl -g runtime.votequorum.wait_for_all_status")[1]
+    need(said.endswith("= 1"), said)
+    rig.tool(1, "corosync-cmapctl -s quorum.cancel_wait_for_all u8 1")
+    rig.do("expect 1-2 quorate members=1-2")
+
+
 def nodes_are_stopped_and_removed_down_to_one(hosts: Hosts) -> None:
     rig = _trio(hosts)
     rig.do("stop 3")

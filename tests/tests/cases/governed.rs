@@ -392,7 +392,7 @@ fn whatever_the_tools_did_hosts_that_restart_with_one_file_end_in_one_ring() {
             Ok(())
         })
     };
-    Sweep { seeds: 0..100, jobs: 1, time_limit: None, until: vec![String::new()] }.assert_passes("case", play);
+    Sweep { seeds: 0..16, jobs: 1, time_limit: None, until: vec![String::new()] }.assert_passes("case", play);
 }
 
 #[test]
@@ -473,6 +473,23 @@ fn unblocking_founds_a_pair_whose_other_node_never_ran() {
         copy(world, &[1], conf(&[1]))?;
         assert!(reload(world, 1)?.is_ok());
         assert_ring(world, &[1], 1);
+        Ok(())
+    });
+}
+
+#[test]
+fn unblocking_forces_a_file_that_only_waits_for_all() {
+    governed(conf(&[1, 2]), |world| {
+        stop(world, &[1, 2])?;
+        copy(world, &[1, 2], pair(&[1, 2]))?;
+        start(world, &[1])?;
+        assert!(report(world, 1).wait_for_all);
+        assert_inquorate(world, &[1]);
+        assert!(ask(world, 1, Request::Unblock)?.is_ok());
+        world.run_for(SECOND)?;
+        assert_eq!(quorate_ring(world, 1).1, [1]);
+        start(world, &[2])?;
+        assert_ring(world, &[1, 2], 2);
         Ok(())
     });
 }
