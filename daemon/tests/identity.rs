@@ -89,9 +89,8 @@ fn blank_hosts_beside_one_with_the_state_are_told_a_force_that_works_and_never_t
     let text = cluster.await_why(2, &["has 2 of 5 votes", "the state of node 2 is lost"]);
     assert!(!text.contains("quorumctl found"), "{text}");
     cluster.start(&[3, 4, 5]);
-    for id in [1, 2] {
-        cluster.await_why(id, &["Every node is here", &format!("$ quorumctl expected-votes {id} --force")]);
-    }
+    cluster.await_why(1, &["Every node is here", "$ quorumctl expected-votes 1 --force"]);
+    waits_without_force(&cluster, 2, &["Ask on a host that has it"]);
     cluster.ctl_ok(2, "expected-votes 2 --force");
     cluster.await_quorum(&[1, 2, 3, 4, 5]);
     assert_eq!(cluster.ctl_ok(3, "attr get k"), "kept\n");

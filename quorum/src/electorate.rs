@@ -391,7 +391,8 @@ impl Policy for Electorate {
         if !refused.is_empty() {
             // Each of two sides that forced their files may have removed the other.
             let is_rival = |it: &Ballot<'_>| {
-                governing::yields(it.voter_state.fork) && !is_of_lineage(self.rules(), it.voter_state)
+                (governing::yields(it.voter_state.fork) && !is_of_lineage(self.rules(), it.voter_state))
+                    || self.replica.record().is_some_and(|own| governing::has_other_writes(it.voter_state, own))
             };
             let callers = all.iter().filter(|it| refused.contains(&it.id) && !is_rival(it)).map(|it| it.id);
             self.removed_callers = callers.filter(|id| self.rules().removed.contains(id)).collect();

@@ -69,7 +69,9 @@ pub fn founded_in_vain(own: &Ballot<'_>, all: &[Ballot<'_>]) -> Vec<NodeId> {
         let alike = all.iter().filter(|it| it.voter_state.founded && runs_with(it, Some(settings)));
         alike.filter_map(|it| Some((it.id, it.voter_state.cluster, file(it)?)))
     };
-    let rank = |(_, cluster, file): (_, u64, &FileState)| (file.commits, file.last_write.1, !file.edited, cluster);
+    let rank = |(_, cluster, file): (_, u64, &FileState)| {
+        (file.last_write.1 > 0, file.commits, file.last_write.1, !file.edited, cluster)
+    };
     let Some((.., kept)) = founded().map(rank).max() else { return Vec::new() };
     let lost = founded().filter(|(_, cluster, file)| *cluster != kept && (!file.commits || file.last_write.1 == 0));
     lost.map(|(id, ..)| id).collect()
@@ -97,6 +99,11 @@ pub fn may_follow(state: &VoterState, newest: &VoterState) -> bool {
     let ((ring, revision), (newest_ring, newest_revision)) = (file.last_write, newest_file.last_write);
     let loses_nothing = revision == 0 || (revision == newest_revision && ring.shares_ring_with(newest_ring));
     !file.commits && loses_nothing
+}
+
+/// Such a host is not told that it was removed, since it would set its state aside with no word of the loss.
+pub fn has_other_writes(peer: &VoterState, own: &Record) -> bool {
+    peer.governing.is_some_and(|file| !own.lineage.has_writes_up_to(own.point(), file.last_write))
 }
 
 /// Whether the peer's record comes from a yielding force that these rules do not know.

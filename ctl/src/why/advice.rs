@@ -138,10 +138,13 @@ fn for_obstacle(cause: &str, report: &Report) -> Option<Step> {
     let sound = report.nodes.iter().filter(|node| node.listed && node.absence.is_none() && counts(node));
     let sound_votes: u32 = sound.map(|node| node.spec.votes).sum();
     let on_witness = report.nodes.iter().any(|node| node.spec.id == report.status.node_id && node.spec.witness);
+    let is_blank = report.nodes.iter().any(|node| node.spec.id == report.status.node_id && node.stateless);
     Some(match cause {
         "too_few_votes" | "tie_breaker_absent" | "unfinished_change" | "no_state" if on_witness => {
             step("A witness takes no changes. Start a full node, and ask there:", "quorumctl why")
         }
+        // A blank host knows only the nodes in its own file, and the record may name others.
+        "no_state" if is_blank => step("This host has no state. Ask on a host that has it:", "quorumctl why"),
         "no_state" if sound_votes > 0 && report.nodes.iter().all(|node| !node.listed || node.absence.is_none()) => {
             step(
                 "Every node is here, but too few have their state. Go on with what is left, which may lack the last \

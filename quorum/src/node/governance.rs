@@ -109,11 +109,13 @@ impl Governance {
     }
 
     /// Whether these nodes are enough for the file to be forced: all that it lists. One node of a `two_node` pair has
-    /// quorum already, so there it is enough that they have it by the file too. So it is after an `unblock`.
+    /// quorum already, so to change the list of nodes it is enough that they have it by the file too. So it is after an
+    /// `unblock`.
     fn suffice(&self, view: &RingView, has: impl Fn(NodeId) -> bool) -> bool {
         let is_unblocked = self.unblocked && !view.tally().passes(|_| true);
+        let replaces_nodes = view.passes() && self.seed.voters.keys().ne(view.rules().voter_set.voters.keys());
         self.seed.listed
-            && (self.seed.voters.keys().all(|id| has(*id)) || is_unblocked || view.passes())
+            && (self.seed.voters.keys().all(|id| has(*id)) || is_unblocked || replaces_nodes)
             && self.would_have_quorum(has)
     }
 
@@ -144,7 +146,8 @@ impl Governance {
         let is_ready = |id| ready().any(|it| it.id == id) || ring.member(id).is_some_and(|it| it.witness);
         let is_source = ready().find(|it| it.id == verdict.source && !self.is_witness(it.id));
         let forcer = is_source.or_else(|| ready().find(|it| !self.is_witness(it.id)));
-        (lacks_copies || ready().any(|it| it.insists))
+        // Only the holder of the record knows who its voters are.
+        ((lacks_copies && verdict.source == me) || ready().any(|it| it.insists))
             && !matches!(verdict.obstacle, Some(Obstacle::SickDisks(_)))
             && self.suffice(view, is_ready)
             && (self.unblocked || forcer.is_some_and(|it| it.id == me))
@@ -169,8 +172,8 @@ impl Governance {
         }
         if !self.suffice(inputs.view, here) {
             return Err(NoQuorum.because(format!(
-                "this node has no quorum, so the file applies only when all its nodes run with it, and node {} is \
-                 absent; if that one is down, `corosync-quorumtool -e` gives this side quorum",
+                "this side cannot commit a change, so the file applies only when all its nodes run with it, and node \
+                 {} is absent; if that one is down, `corosync-quorumtool -e` lets this side go on without it",
                 describe::list(self.seed.voters.keys().filter(|id| !here(**id)))
             )));
         }

@@ -505,3 +505,63 @@ fn an_earlier_authkey_can_come_back() {
         Ok(())
     });
 }
+
+#[test]
+fn hosts_with_writes_that_a_forced_file_lacks_are_not_removed_by_it() {
+    governed(conf(&[1, 2, 3]), |world| {
+        stop(world, &[3])?;
+        assert!(ask(world, 1, set("key", "kept"))?.is_ok());
+        stop(world, &[1, 2])?;
+        copy(world, &[3], conf(&[3]))?;
+        [3, 1, 2].iter().try_for_each(|id| start(world, &[*id]))?;
+        world.run_for(6 * SECOND)?;
+        assert_ring(world, &[1, 2, 3], 3);
+        assert_eq!(get(world, 3, "key")?.unwrap(), "kept");
+        Ok(())
+    });
+}
+
+#[test]
+fn a_blank_host_does_not_force_its_file_on_a_host_with_the_record() {
+    governed(conf(&[1, 2, 3]), |world| {
+        kill(world, &[2, 3])?;
+        act(world, Action::Wipe, &[3])?;
+        copy(world, &[3], conf(&[3]))?;
+        start(world, &[3])?;
+        assert_inquorate(world, &[1, 3]);
+        Ok(())
+    });
+}
+
+#[test]
+fn a_cluster_without_writes_does_not_replace_one_that_has_some() {
+    governed(conf(&[1, 2, 3]), |world| {
+        assert!(ask(world, 1, set("key", "kept"))?.is_ok());
+        stop(world, &[1, 2, 3])?;
+        act(world, Action::Wipe, &[3])?;
+        copy(world, &[3], conf(&[3]))?;
+        start(world, &[3])?;
+        copy(world, &[3], conf(&[1, 2, 3]))?;
+        assert!(reload(world, 3)?.is_ok());
+        start(world, &[1, 2])?;
+        assert_ring(world, &[1, 2, 3], 3);
+        assert_eq!(get(world, 3, "key")?.unwrap(), "kept");
+        Ok(())
+    });
+}
+
+#[test]
+fn an_edit_of_an_option_does_not_let_both_nodes_of_a_split_pair_write() {
+    governed(pair(&[1, 2]), |world| {
+        split(world, &[1], &[2])?;
+        world.run_for(3 * SECOND)?;
+        copy(world, &[1, 2], with(pair(&[1, 2]), |options| options.token_timeout = Duration::from_millis(1200)))?;
+        for id in [1, 2] {
+            assert!(reload(world, id)?.is_err() && ask(world, id, set("key", "split"))?.is_err());
+        }
+        heal(world)?;
+        assert_ring(world, &[1, 2], 2);
+        assert_eq!(report(world, 1).options.token_timeout, Duration::from_millis(1200));
+        Ok(())
+    });
+}

@@ -108,7 +108,7 @@ pub struct Return<C> {
     pub promise: Option<Terms>,
     #[n(3)]
     pub hears_multicast: bool,
-    #[n(4)]
+    #[n(5)]
     pub status: PeerStatus<C>,
 }
 
