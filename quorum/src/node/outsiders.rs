@@ -26,14 +26,15 @@ pub fn may_hide_a_cluster(packet: &totem::Rejected, ring: &totem::Ring) -> bool 
     packet.cause == DuplicateId || (matches!(packet.cause, WrongKey | WrongVersion | Misaddressed) && !is_from_member)
 }
 
-/// A caller that may be in a founded cluster, though its record cannot be seen: its packets are ignored, or it is
-/// unknown here and cannot hear this node.
+/// A caller that may be in a founded cluster, though its record cannot be seen: its packets are ignored, it has a
+/// member's id, or it is unknown here and cannot hear this node.
 pub fn unreadable_caller(now: BootTime, rules: &Rules, totem: &Totem<Electorate>) -> Option<NodeId> {
     let ignored = totem.ignored(now).into_iter();
     let mut foreign = ignored.filter(|it| may_hide_a_cluster(it, totem.ring()));
     let is_unknown =
         |id: &NodeId| !rules.counts_on(*id) && !totem.ring().contains(*id) && totem.voter_state_of(*id).is_none();
-    foreign.find_map(|it| it.claimed_id).or_else(|| totem.contacts().filter(|_| !rules.founded).find(is_unknown))
+    let unmet = || totem.contested_member(now).or_else(|| totem.contacts().find(is_unknown));
+    foreign.find_map(|it| it.claimed_id).or_else(|| (!rules.founded).then(unmet)?)
 }
 
 impl Outsiders {

@@ -179,3 +179,22 @@ fn an_interrupted_founding_must_pass_the_files_as_they_are_now() {
         Ok(())
     });
 }
+
+#[test]
+fn blank_hosts_do_not_found_while_another_daemon_calls_under_a_founders_id() {
+    blank(4, 3, |world| {
+        start(world, &[1, 2, 3])?;
+        act(world, Action::Kill, &[1, 3])?;
+        act(world, Action::Wipe, &[1, 3])?;
+        world.edit(node(4), Rc::new(File { alias: Some(node(2)), ..File::new(3) }))?;
+        split(world, &[2], &[1, 3, 4])?;
+        world.run_for(3 * SECOND)?;
+        act(world, Action::Start, &[1, 3, 4])?;
+        // Too late for the original to be told from a restart before the listening ends.
+        world.run_for(SECOND * 6 / 5)?;
+        world.apply(Action::Network(NetworkFault::Heal))?;
+        world.run_for(4 * SECOND)?;
+        assert!([1, 3, 4].iter().all(|&id| obstacle(world, id).is_some()));
+        Ok(())
+    });
+}

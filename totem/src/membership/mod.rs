@@ -374,6 +374,12 @@ impl<P: Policy> Totem<P> {
         challenged.is_some_and(|(_, last)| now < last + self.view.timing.report())
     }
 
+    /// A member in whose name another daemon calls. It takes a while to tell a twin from a restart.
+    pub fn contested_member(&self, now: BootTime) -> Option<NodeId> {
+        let (contacts, since) = (&self.network.transport.contacts, now - self.view.timing.lately());
+        self.view.ring.ids().find(|id| contacts.get(id).is_some_and(|contact| contact.has_rival(since)))
+    }
+
     pub fn voter_state_of(&self, id: NodeId) -> Option<&P::VoterState> {
         self.peers.status(id).map(|status| &status.voter_state)
     }

@@ -261,6 +261,12 @@ impl super::Contact {
         self.paths.iter().any(|path| path.address().is_some())
     }
 
+    /// Whether an incarnation that is neither the known one nor an earlier one has called since then.
+    pub fn has_rival(&self, since: BootTime) -> bool {
+        let is_new = |it: &Challenge| it.sent_at >= since && !self.retired.contains(&it.incarnation);
+        self.session.is_some() && self.challenge.as_ref().is_some_and(is_new)
+    }
+
     /// When an unproven incarnation was first and last challenged.
     pub fn challenged_since(&self) -> Option<(BootTime, BootTime)> {
         self.challenge.as_ref().map(|challenge| (challenge.began, challenge.sent_at))
