@@ -50,7 +50,7 @@ class Guests:
         in_background(self._listen, JOURNAL_PORT, self.log)
         put("/etc/systemd/system/tell.service", JOURNAL_UNIT)
         install = "dpkg -i /root/quorumd_*.deb" if system == "quorumd" else ""
-        everywhere(f"systemctl enable -q --now tell; tar -C /root -xf /dev/vdc; {install}")
+        everywhere(f"systemctl enable -q --no-reload --now tell; tar -C /root -xf /dev/vdc; {install}")
 
     def _listen(self, port: int, handle: Callable[[str, str], None]) -> None:
         listener = qemu.open_socket(socket.AF_INET, socket.SOCK_DGRAM)
@@ -92,7 +92,7 @@ def start_quorumd() -> None:
     everywhere("systemctl stop quorumd; rm -rf /var/lib/quorumd")
     put("/etc/quorumd/quorumd.toml", f"[cluster]\nname = 'lab'\n[totem]\ntoken_timeout = '{TOKEN_TIMEOUT_S}s'\n{nodes}")
     put("/etc/quorumd/key", os.urandom(32).hex(), "400")
-    everywhere("systemctl enable -q --now quorumd")
+    everywhere("systemctl enable -q --no-reload --now quorumd")
     await_whole()
 
 

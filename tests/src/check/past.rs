@@ -58,7 +58,7 @@ pub struct Past {
     /// As of the last inspection.
     pub quiet: Option<Quiet>,
     two_node: bool,
-    /// Some host's file has had `full_mesh`.
+    /// A record or a file may have `full_mesh`.
     pub full_mesh: bool,
 }
 
@@ -255,6 +255,10 @@ impl Past {
         let is_back = |id| quiet.members.contains(&id) && cluster.hosts[id].disk.health == DiskHealth::Fine;
         if cluster.hosts.iter().all(|host| is_back(host.id) || host.disk.bytes().is_none() || host.runs == 0) {
             self.force = None;
+            // A backup may bring back any record that there has been.
+            self.full_mesh &= cluster.has_backups
+                || quiet.rules.options.full_mesh
+                || cluster.hosts.iter().any(|host| host.file.options.full_mesh);
         }
     }
 
