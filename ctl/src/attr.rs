@@ -132,11 +132,11 @@ pub fn run(command: Command, context: &Context) -> Outcome {
 
 fn saved_attrs(file: &Path, prefix: &str) -> anyhow::Result<Vec<Attr>> {
     let stored = store::read_saved(file).with_context(|| format!("cannot read {} as a state file", file.display()))?;
-    let wanted = stored.attrs().into_iter().flatten().filter(|(key, _)| key.starts_with(prefix));
-    let shown = |(key, attr): (&String, &quorum::Attr)| Attr {
-        key: key.clone(),
-        value: String::from_utf8_lossy(&attr.value).into_owned(),
-        revision: attr.revision,
+    let wanted = stored.attrs().into_iter().flat_map(|attrs| attrs.with_prefix(prefix));
+    let shown = |attr: &quorum::AttrChange| Attr {
+        key: attr.key().into(),
+        value: String::from_utf8_lossy(attr.value().unwrap_or_default()).into_owned(),
+        revision: attr.revision(),
     };
     Ok(wanted.map(shown).collect())
 }

@@ -109,6 +109,7 @@ pub fn state(node: &NodeReport, status: &Status) -> String {
         (node.suspended, "suspended"),
         (!node.listed, "unlisted"),
         (node.disk_sick, "sick-disk"),
+        (node.catching_up.is_some(), "catching-up"),
     ];
     marks.iter().filter(|(on, _)| *on).map(|(_, word)| *word).collect::<Vec<_>>().join(",")
 }
@@ -153,6 +154,10 @@ pub fn warnings(report: &Report) -> Vec<String> {
     }
     if !sick.is_empty() {
         warnings.push(format!("{}; changes must do without", sick_disks(&sick)));
+    }
+    for (id, it) in report.nodes.iter().filter_map(|node| Some((node.spec.id, node.catching_up?))) {
+        let (node, percent, total) = (report.label(id), 100 * it.bytes / it.total_bytes.max(1), it.total_bytes >> 10);
+        warnings.push(format!("node {node} is catching up: it has {percent}% of {total} KiB"));
     }
     if !report.multicast_missing.is_empty() {
         warnings.push(format!("multicast does not reach {}; unicast is used", id_list(&report.multicast_missing)));

@@ -25,7 +25,7 @@ pub use signals::Signals;
 use sources::{Ready, Sources};
 
 use crate::clients::groups::{self, Groups};
-use crate::handle::{AttrChange, Change, Command, NodeHandle, Reload};
+use crate::handle::{Change, Command, NodeHandle, Reload};
 use crate::net::{Inbox, Resolver, SocketBinder, Sockets};
 use crate::os::clock;
 use crate::os::priority::Priority;
@@ -201,7 +201,7 @@ impl Driver {
                     self.publisher.ring_changed(joined, left);
                 }
                 Event::Answer { request, answer } => answers.extend(work.asked.remove(&request.0).zip(Some(answer))),
-                Event::Attr { key, attr, revision } => attrs.push(AttrChange { key, attr, revision }),
+                Event::Attrs(more) => attrs.extend(more),
                 Event::Settings { changes: lines } => {
                     hosts_may_differ = true;
                     changes.push(Change::Settings(lines));

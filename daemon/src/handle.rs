@@ -13,7 +13,7 @@ use std::time::Duration;
 
 use arc_swap::ArcSwap;
 use nix::sys::eventfd::{EfdFlags, EventFd};
-use quorum::{Answer, Attr, Exit, Holders, Refusal, RefusalKind, Report, Request, Settings, Status};
+use quorum::{Answer, AttrChange, Exit, Holders, Refusal, RefusalKind, Report, Request, Settings, Status};
 use quorumd_config::OwnLink;
 use quorumd_ipc::group::Listings;
 use tokio::sync::{mpsc, oneshot};
@@ -87,14 +87,6 @@ pub enum Change {
     Missed,
     /// The last one: the process ends as soon as the server returns, or shortly regardless.
     Exit(Exit),
-}
-
-#[derive(Clone, Debug, PartialEq)]
-pub struct AttrChange {
-    pub key: String,
-    /// `None` is a deletion.
-    pub attr: Option<Attr>,
-    pub revision: u64,
 }
 
 /// An order to read this host's file again and apply it.

@@ -4,12 +4,12 @@ pub mod reason;
 
 use std::time::Duration;
 
-use quorum::{Absence, Attr, Exit, NodeReport, Obstacle, RefusalKind, Report, Status, TieBreaker};
+use quorum::{Absence, Attr, AttrChange, Exit, NodeReport, Obstacle, RefusalKind, Report, Status, TieBreaker};
 use quorumd_config::ConfigFile;
 use quorumd_ipc as ipc;
 use totem::{BootTime, Departure, LinkReport, NodeId, Rejected, Rejection, RingId};
 
-use crate::handle::{AttrChange, Files};
+use crate::handle::Files;
 
 pub fn millis(duration: Duration) -> u64 {
     duration.as_millis() as u64
@@ -101,16 +101,16 @@ pub fn refusal_kind(kind: RefusalKind) -> ipc::RefusalKind {
 }
 
 /// Values come in as JSON strings, so they are UTF-8.
-fn value(attr: &Attr) -> String {
-    String::from_utf8_lossy(&attr.value).into_owned()
+fn value(bytes: &[u8]) -> String {
+    String::from_utf8_lossy(bytes).into_owned()
 }
 
 pub fn attr(key: String, attr: &Attr) -> ipc::Attr {
-    ipc::Attr { key, value: value(attr), revision: attr.revision }
+    ipc::Attr { key, value: value(&attr.value), revision: attr.revision }
 }
 
 pub fn attr_change(change: &AttrChange) -> ipc::AttrChange {
-    ipc::AttrChange { key: change.key.clone(), value: change.attr.as_ref().map(value), revision: change.revision }
+    ipc::AttrChange { key: change.key().into(), value: change.value().map(value), revision: change.revision() }
 }
 
 pub fn report(report: Report, now: BootTime, file: &ConfigFile, files: &Files) -> ipc::Report {
@@ -125,6 +125,7 @@ pub fn report(report: Report, now: BootTime, file: &ConfigFile, files: &Files) -
             name: file.document.cluster_name.clone(),
             config_file: absolute(&file.path),
             key_file: absolute(&file.key_path()),
+            corosync_conf: file.is_corosync_conf(),
         },
         obstacle: obstacle.as_ref().map(reason::obstacle),
         options: ipc::Options {
@@ -201,6 +202,7 @@ fn node(node: NodeReport, now: BootTime) -> ipc::NodeReport {
         },
         stateless: node.stateless,
         disk_sick: node.disk_sick,
+        catching_up: node.catching_up.map(|it| ipc::Transfer { bytes: it.done, total_bytes: it.total }),
         links: node.links.iter().map(|report| link(report, now)).collect(),
     }
 }

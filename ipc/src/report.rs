@@ -79,6 +79,9 @@ pub struct Cluster {
     pub name: String,
     pub config_file: PathBuf,
     pub key_file: PathBuf,
+    /// Whether `config_file` is a corosync.conf.
+    #[serde(default)]
+    pub corosync_conf: bool,
 }
 
 /// Why a node has no quorum, or why a peer is absent.
@@ -139,7 +142,15 @@ pub struct NodeReport {
     pub stateless: bool,
     /// It is a member whose state disk fails or is slow.
     pub disk_sick: bool,
+    /// It is a member that is being sent what it lacks of the record. Only it and its representative know.
+    pub catching_up: Option<Transfer>,
     pub links: Vec<LinkReport>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Transfer {
+    pub bytes: u64,
+    pub total_bytes: u64,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

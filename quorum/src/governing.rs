@@ -36,8 +36,8 @@ fn commits(ballot: &Ballot<'_>) -> bool {
     file(ballot).is_some_and(|file| file.commits)
 }
 
-/// Corosync remembers nothing from its last run. So members that have all just started must pass each one's file as
-/// well as the record, which may lack an edit or have been forced.
+/// Corosync remembers nothing from its last run. So members that have all just started or reloaded must pass each
+/// one's file as well as the record, which may lack an edit or have been forced.
 pub fn objection_of_a_file(ballots: &[&Ballot<'_>]) -> Option<Obstacle> {
     let has_had_quorum = |it: &&Ballot<'_>| file(it).map_or(it.voter_state.unblocked, |file| file.demands.is_none());
     if ballots.iter().filter(|it| !it.witness).any(has_had_quorum) {

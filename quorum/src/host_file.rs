@@ -103,6 +103,10 @@ impl HostFile {
         self.compare();
     }
 
+    pub fn governs(&self) -> bool {
+        self.governs
+    }
+
     pub fn running(&self) -> &Settings {
         &self.running
     }

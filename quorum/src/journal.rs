@@ -53,16 +53,21 @@ impl Journal {
     /// A whole file that holds this one entry. It must take the old file's place atomically.
     pub fn create(entry: &[u8], place: u64) -> (Self, Vec<u8>) {
         let mut journal = Self { end: HEADER_SIZE as u64 };
-        let ((_, place), (_, frame)) = (journal.append(&place.to_le_bytes()), journal.append(entry));
-        (journal, [&journal.header(), place.as_slice(), frame.as_slice()].concat())
+        let ((_, place), (_, head)) = (journal.append(&place.to_le_bytes()), journal.begin_frame(entry));
+        (journal, [&journal.header(), place.as_slice(), head.as_flattened(), entry].concat())
     }
 
     /// The offset and the bytes that add an entry.
     pub fn append(&mut self, entry: &[u8]) -> (u64, Vec<u8>) {
+        let (offset, head) = self.begin_frame(entry);
+        (offset, [head.as_flattened(), entry].concat())
+    }
+
+    fn begin_frame(&mut self, entry: &[u8]) -> (u64, [[u8; 4]; 2]) {
         let offset = self.end;
         let size = u32::try_from(FRAME_OVERHEAD + entry.len()).expect("the record's limits keep entries small");
         self.end += u64::from(size);
-        (offset, [&size.to_le_bytes(), &checksum(offset, entry).to_le_bytes(), entry].concat())
+        (offset, [size, checksum(offset, entry)].map(u32::to_le_bytes))
     }
 
     /// What to write at offset 0, once all appends so far are durable.

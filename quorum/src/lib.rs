@@ -3,6 +3,7 @@
 #![forbid(unsafe_code)]
 
 mod amendment;
+mod attrs;
 mod config;
 mod describe;
 mod disk;
@@ -38,6 +39,7 @@ mod voter_set;
 mod voter_state;
 mod writes;
 
+pub use attrs::{Attr, AttrChange, Attrs};
 pub use config::*;
 pub use disk::DiskId;
 pub use node::{Node, Seed};

@@ -86,6 +86,22 @@ pub enum RingMessage {
         #[n(0)]
         asker: NodeId,
     },
+    /// To the representative, before a read: what is committed?
+    #[n(10)]
+    Barrier {
+        #[n(0)]
+        number: u64,
+    },
+    #[n(11)]
+    BarrierPassed {
+        #[n(0)]
+        number: u64,
+        #[n(1)]
+        committed: RecordVersion,
+    },
+    /// To a stopping member: its hand-over waits for a member that is catching up.
+    #[n(12)]
+    HandoverDelayed,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Encode, Decode)]
@@ -127,7 +143,7 @@ pub struct Progress {
     pub abstains: bool,
 }
 
-/// Requests from one node's clients. A node has one batch under way at a time.
+/// Requests from one node's clients. A node has one batch of writes under way at a time, and one change.
 #[derive(Clone, Debug, Encode, Decode)]
 pub struct Batch {
     #[n(0)]
@@ -144,6 +160,13 @@ pub enum Work {
     Edit(#[n(0)] Edit),
     #[n(2)]
     RotateKey(#[n(0)] Key),
+}
+
+impl Work {
+    /// Whether it concerns voters, options or keys, and so needs every member.
+    pub fn is_change(&self) -> bool {
+        !matches!(self, Self::Writes(_))
+    }
 }
 
 #[derive(Clone, Debug, Encode, Decode)]

@@ -1,18 +1,17 @@
 //! The cluster's one piece of durable, replicated state, and the entries that change it.
 
 use std::collections::BTreeMap;
-use std::sync::Arc;
 
 use bytes::Bytes;
 use minicbor::{Decode, Encode};
-use totem::{Incarnation, NodeId, codec};
+use totem::{Incarnation, Member, NodeId, codec};
 
 use crate::high_water::{Checkpoint, HighWater};
 use crate::keys::Keys;
 use crate::lineage::{Lineage, Point};
 use crate::rules::Rules;
 use crate::version::RecordVersion;
-use crate::{ATTR_OVERHEAD, Attr, Refusal};
+use crate::{ATTR_OVERHEAD, AttrChange, Attrs, Refusal};
 
 #[derive(Clone, Debug, PartialEq, Eq, Encode, Decode)]
 pub enum Outcome {
@@ -27,8 +26,8 @@ pub enum Outcome {
     Refused(#[n(0)] Refusal),
 }
 
-/// What became of a node's last batch of requests. It is in the record so that a batch takes effect once, however
-/// many rings it is submitted to.
+/// What became of a node's last batch of writes, or its last change. It is in the record so that a batch takes effect
+/// once, however many rings it is submitted to.
 #[derive(Clone, Debug, PartialEq, Eq, Encode, Decode)]
 pub struct Receipt {
     #[n(0)]
@@ -37,6 +36,9 @@ pub struct Receipt {
     pub batch: u64,
     #[n(2)]
     pub outcomes: Vec<Outcome>,
+    /// It is for a change of voters, options or keys.
+    #[cbor(n(3), skip_if = "codec::is_default")]
+    pub of_change: bool,
 }
 
 #[derive(Clone, Debug, Default, Encode, Decode)]
@@ -106,32 +108,66 @@ pub struct Record<R = Rules> {
     pub rules: R,
     #[n(2)]
     pub keys: Keys,
-    /// Shared, so that a listing costs the protocol thread nothing.
-    #[cbor(n(3), with = "codec::shared")]
-    pub attrs: Arc<BTreeMap<String, Attr>>,
+    #[n(3)]
+    pub attrs: Attrs,
     #[n(4)]
     pub attr_bytes: usize,
     #[n(5)]
     pub revision: u64,
     #[n(6)]
-    pub receipts: BTreeMap<NodeId, Receipt>,
+    write_receipts: BTreeMap<NodeId, Receipt>,
     #[cbor(n(7), skip_if = "codec::is_default")]
     pub lineage: Lineage,
     #[cbor(n(8), skip_if = "codec::is_default")]
     pub high_water: HighWater,
+    #[cbor(n(9), skip_if = "codec::is_default")]
+    change_receipts: BTreeMap<NodeId, Receipt>,
 }
 
 impl<R> Record<R> {
     pub fn with_rules<S>(self, rules: S) -> Record<S> {
-        let Self { version, rules: _, keys, attrs, attr_bytes, revision, receipts, lineage, high_water } = self;
-        Record { version, rules, keys, attrs, attr_bytes, revision, receipts, lineage, high_water }
+        let Self {
+            version,
+            rules: _,
+            keys,
+            attrs,
+            attr_bytes,
+            revision,
+            write_receipts,
+            lineage,
+            high_water,
+            change_receipts,
+        } = self;
+        Record {
+            version,
+            rules,
+            keys,
+            attrs,
+            attr_bytes,
+            revision,
+            write_receipts,
+            lineage,
+            high_water,
+            change_receipts,
+        }
     }
 }
 
 impl Record {
     pub fn new(version: RecordVersion, rules: Rules) -> Self {
-        let (keys, attrs, receipts, lineage, high_water) = Default::default();
-        Self { version, rules, keys, attrs, attr_bytes: 0, revision: 0, receipts, lineage, high_water }
+        let (keys, attrs, write_receipts, lineage, high_water, change_receipts) = Default::default();
+        Self {
+            version,
+            rules,
+            keys,
+            attrs,
+            attr_bytes: 0,
+            revision: 0,
+            write_receipts,
+            lineage,
+            high_water,
+            change_receipts,
+        }
     }
 
     pub fn point(&self) -> Point {
@@ -143,7 +179,12 @@ impl Record {
         if self.revision == 0 { Point::default() } else { self.lineage.last_write(self.point()) }
     }
 
-    pub fn apply(&mut self, entry: &LogEntry) {
+    pub fn receipt(&self, member: Member, of_change: bool) -> Option<&Receipt> {
+        let receipts = if of_change { &self.change_receipts } else { &self.write_receipts };
+        receipts.get(&member.id).filter(|receipt| receipt.incarnation == member.incarnation)
+    }
+
+    pub fn apply(&mut self, entry: &LogEntry) -> Vec<AttrChange> {
         self.lineage.advance(self.point(), entry.version);
         if let Some(checkpoint) = &entry.checkpoint {
             self.high_water.raise(&self.rules.voter_set, checkpoint, self.version);
@@ -155,23 +196,25 @@ impl Record {
         self.version = entry.version;
         if let Some(rules) = &entry.rules {
             self.rules = rules.clone();
-            self.receipts.retain(|id, _| rules.admits(*id, 0));
+            self.write_receipts.retain(|id, _| rules.admits(*id, 0));
+            self.change_receipts.retain(|id, _| rules.admits(*id, 0));
         }
         if let Some(keys) = &entry.keys {
             self.keys = keys.clone();
         }
-        for (key, value) in &entry.writes {
-            self.revision = self.revision.saturating_add(1);
-            let old = match value {
-                Some(value) => {
-                    self.attr_bytes = self.attr_bytes.saturating_add(attr_size(key, value.len()));
-                    Arc::make_mut(&mut self.attrs)
-                        .insert(key.clone(), Attr { value: value.clone(), revision: self.revision })
-                }
-                None => Arc::make_mut(&mut self.attrs).remove(key),
-            };
-            self.attr_bytes = self.attr_bytes.saturating_sub(old.map_or(0, |old| attr_size(key, old.value.len())));
+        for (id, receipt) in &entry.receipts {
+            let receipts = if receipt.of_change { &mut self.change_receipts } else { &mut self.write_receipts };
+            receipts.insert(*id, receipt.clone());
         }
-        self.receipts.extend(entry.receipts.iter().cloned());
+        entry.writes.iter().map(|(key, value)| self.write(key, value.as_deref())).collect()
+    }
+
+    fn write(&mut self, key: &str, value: Option<&[u8]>) -> AttrChange {
+        self.revision = self.revision.saturating_add(1);
+        let size = |value: Option<&[u8]>| value.map_or(0, |value| attr_size(key, value.len()));
+        let change = AttrChange::new(key, value, self.revision);
+        let freed = self.attrs.apply(change.clone()).map_or(0, |old| size(old.value()));
+        self.attr_bytes = self.attr_bytes.saturating_add(size(value)).saturating_sub(freed);
+        change
     }
 }

@@ -10,11 +10,12 @@ use crate::amendment::Amendment;
 use crate::record::{LogEntry, Record};
 use crate::rules::Rules;
 use crate::version::RecordVersion;
-use crate::{Attr, Event};
+use crate::{AttrChange, Event};
 
-/// Enough to catch up a slow witness, or a node that restarted, without the whole record.
-const LOG_BYTES: usize = 2 << 20;
-const LOG_ENTRIES: usize = 2048;
+/// The bytes and the entries that the log keeps: enough to catch up a node that restarted without the whole record.
+const USUAL_LOG: (usize, usize) = (1 << 20, 2048);
+/// The same while a member that lags still needs them.
+const LONGEST_LOG: (usize, usize) = (16 << 20, 65_536);
 
 /// What brings one copy level with another.
 #[derive(Clone, Debug, Encode, Decode)]
@@ -66,10 +67,12 @@ pub struct Replica {
     /// Each entry with the rules before it.
     log: VecDeque<(Arc<LogEntry>, Rules)>,
     log_bytes: usize,
+    /// Some member needs the entries that follow on this version.
+    needed_from: Option<RecordVersion>,
     /// The last version of this copy that was known to be committed.
     committed: Option<RecordVersion>,
-    /// Attribute changes since then, with their revisions.
-    uncommitted: Vec<(String, Option<Attr>, u64)>,
+    /// Attribute changes since then.
+    uncommitted: Vec<AttrChange>,
     /// The copy came whole, from disk or a peer, so any of it may be uncommitted.
     wholly_in_doubt: bool,
 }
@@ -103,20 +106,25 @@ impl Replica {
 
     /// Whether this key, or with `None` any key, may hold a value that is not committed.
     pub fn is_in_doubt(&self, key: Option<&str>) -> bool {
-        self.wholly_in_doubt || self.uncommitted.iter().any(|(changed, ..)| key.is_none_or(|key| key == changed))
+        self.wholly_in_doubt || self.uncommitted.iter().any(|change| key.is_none_or(|key| key == change.key()))
+    }
+
+    pub fn keep_log_from(&mut self, version: Option<RecordVersion>) {
+        self.needed_from = version;
     }
 
     /// False, with nothing changed, if the entry does not follow on this copy.
     pub fn apply(&mut self, entry: &Arc<LogEntry>) -> bool {
         let Some(record) = self.record.as_mut().filter(|record| record.version == entry.base) else { return false };
-        for ((key, value), nth) in entry.writes.iter().zip(1..) {
-            let revision = record.revision.saturating_add(nth);
-            self.uncommitted.push((key.clone(), value.clone().map(|value| Attr { value, revision }), revision));
-        }
         self.log_bytes += entry.weight();
         self.log.push_back((entry.clone(), record.rules.clone()));
-        record.apply(entry);
-        while self.log.len() > 1 && (self.log_bytes > LOG_BYTES || self.log.len() > LOG_ENTRIES) {
+        self.uncommitted.extend(record.apply(entry));
+        while self.log.len() > 1 {
+            let is_needed = self.needed_from.is_some_and(|version| self.log[0].0.base >= version);
+            let (bytes, entries) = if is_needed { LONGEST_LOG } else { USUAL_LOG };
+            if self.log_bytes <= bytes && self.log.len() <= entries {
+                break;
+            }
             self.log_bytes -= self.log.pop_front().map_or(0, |(oldest, _)| oldest.weight());
         }
         true
@@ -131,26 +139,25 @@ impl Replica {
             return None;
         }
         let revision = own.lineage.shared_revision(own.point(), &new.lineage, new.point());
-        Some(Event::Diverged { lost_attrs: own.attrs.values().filter(|it| it.revision > revision).count(), revision })
+        Some(Event::Diverged { lost_attrs: own.attrs.iter().filter(|it| it.revision() > revision).count(), revision })
     }
 
     pub fn replace(&mut self, new: Record) {
         let old = self.record.take().map(|record| record.attrs).unwrap_or_default();
-        let differing = old.keys().chain(new.attrs.keys()).filter(|key| old.get(*key) != new.attrs.get(*key));
-        let keys: BTreeSet<&String> = differing.chain(self.uncommitted.iter().map(|(key, ..)| key)).collect();
-        let change = |key: &String| {
-            let attr = new.attrs.get(key);
-            (key.clone(), attr.cloned(), attr.map_or(new.revision, |attr| attr.revision))
-        };
-        let mut uncommitted: Vec<_> = keys.into_iter().map(change).collect();
-        uncommitted.sort_by_key(|(.., revision)| *revision);
+        let doubted: BTreeSet<&str> = self.uncommitted.iter().map(AttrChange::key).collect();
+        let set = new.attrs.iter().filter(|it| old.last_change(it.key()) != Some(*it) || doubted.contains(it.key()));
+        let known = old.iter().map(AttrChange::key).filter(|key| !doubted.contains(key)).chain(doubted.iter().copied());
+        let deleted = known.filter(|key| new.attrs.last_change(key).is_none());
+        let mut uncommitted = Vec::from_iter(set.cloned());
+        uncommitted.extend(deleted.map(|key| AttrChange::new(key, None, new.revision)));
+        uncommitted.sort_unstable_by(|a, b| a.revision().cmp(&b.revision()).then_with(|| a.key().cmp(b.key())));
         *self = Self { uncommitted, ..Self::new(Some(new)) };
     }
 
-    /// The copy as it stands is committed.
-    pub fn commit(&mut self) -> impl Iterator<Item = Event> + '_ {
+    /// The copy as it stands is committed. Returns the changes that this makes final.
+    pub fn commit(&mut self) -> Vec<AttrChange> {
         (self.committed, self.wholly_in_doubt) = (Some(self.version()), false);
-        self.uncommitted.drain(..).map(|(key, attr, revision)| Event::Attr { key, attr, revision })
+        std::mem::take(&mut self.uncommitted)
     }
 
     /// For a copy with that version, on a node that is known to hold the rules `held`.

@@ -1,13 +1,10 @@
 //! What local clients may ask of a node, and its answers.
 
-use std::collections::BTreeMap;
-use std::sync::Arc;
-
 use bytes::Bytes;
 use minicbor::{Decode, Encode};
 use totem::{Key, NodeId, codec};
 
-use crate::{NodeSpec, Settings};
+use crate::{Attr, Attrs, NodeSpec, Settings};
 
 pub const MAX_ATTR_KEY: usize = 1024;
 pub const MAX_ATTR_VALUE: usize = 256 << 10;
@@ -93,19 +90,10 @@ pub enum Condition {
     Revision(#[n(0)] u64),
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, Encode, Decode)]
-pub struct Attr {
-    #[cbor(n(0), with = "codec::bytes")]
-    pub value: Bytes,
-    /// Of the write that set it. Revisions rise across all keys.
-    #[n(1)]
-    pub revision: u64,
-}
-
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Reply {
     Attr(Option<Attr>),
-    Attrs(Arc<BTreeMap<String, Attr>>),
+    Attrs(Attrs),
     Written {
         revision: u64,
     },

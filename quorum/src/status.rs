@@ -8,7 +8,7 @@ use std::time::Duration;
 use minicbor::{Decode, Encode};
 use totem::{BootTime, Counters, Cut, Departure, KeyId, LinkReport, NodeId, Rejected, Rejection, Ring};
 
-use crate::{Answer, Attr, DiskId, NodeSpec, Options, RequestId};
+use crate::{Answer, AttrChange, DiskId, NodeSpec, Options, RequestId};
 
 /// The state that clients act on. It is cheap to get and to compare.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -70,12 +70,8 @@ pub enum Event {
         request: RequestId,
         answer: Answer,
     },
-    /// A committed change of one attribute; `None` is a deletion. After an absence, only the net changes come.
-    Attr {
-        key: String,
-        attr: Option<Attr>,
-        revision: u64,
-    },
+    /// Committed changes of attributes, in order. A node that was away or far behind gets only the net changes.
+    Attrs(Vec<AttrChange>),
     /// The nodes, votes or options changed; a line each, for people. With no lines, only `Node::host_names` has grown.
     Settings {
         changes: Vec<String>,
@@ -250,6 +246,8 @@ pub struct NodeReport {
     pub stateless: bool,
     /// It is a member whose last write failed, or has taken over half a timeout.
     pub disk_sick: bool,
+    /// How much it has of the part of the record that it lacks. It and its representative know.
+    pub catching_up: Option<totem::Transfer>,
     pub links: Vec<LinkReport>,
 }
 

@@ -1,7 +1,6 @@
 //! What a node keeps on disk, as a list of entries: a snapshot, then what changed since.
 
 use std::borrow::Cow;
-use std::collections::BTreeMap;
 
 use minicbor::{Decode, Encode};
 use totem::{NodeId, RingSeq, Terms, codec};
@@ -10,7 +9,7 @@ use crate::disk::DiskId;
 use crate::journal::Contents;
 use crate::record::{LogEntry, Record};
 use crate::rules::FIRST_FEATURE_LEVEL;
-use crate::{Attr, Permit, Settings, format1};
+use crate::{Attrs, Permit, Settings, format1};
 
 /// One entry to make durable. The node has one under way at a time, and gathers later changes into the next.
 #[derive(Clone, Debug)]
@@ -221,8 +220,8 @@ impl Stored {
         self.local.was_reset
     }
 
-    pub fn attrs(&self) -> Option<&BTreeMap<String, Attr>> {
-        self.record.as_ref().map(|record| &*record.attrs)
+    pub fn attrs(&self) -> Option<&Attrs> {
+        self.record.as_ref().map(|record| &record.attrs)
     }
 
     /// The uses of force, the ring and the version of its record. Later ones compare greater.

@@ -24,12 +24,17 @@ pub fn resend_update(t: Duration, waited: Duration) -> Duration {
     (waited / 4).clamp(resend(t), t / 4)
 }
 
-/// A follower that pulled part of a long update this recently is still at work on it.
-pub fn update_pull_pause(t: Duration) -> Duration {
+/// A follower that acknowledged part of a long update this recently is still at work on it.
+pub fn transfer_pause(t: Duration) -> Duration {
     t / 6
 }
 
-/// A follower that applies nothing for this long is left out, since no entry commits without it. It is more than a
+/// A transfer that has taken this long is shown to the operator.
+pub fn noticeable_transfer(t: Duration) -> Duration {
+    t / 20
+}
+
+/// A follower that applies nothing for this long is left out, since no change commits without it. It is more than a
 /// timeout, so that one that is merely dead is dropped as silent first.
 pub fn follower_stuck(t: Duration) -> Duration {
     t * 3 / 2
@@ -40,9 +45,9 @@ pub fn lease_check_limit(t: Duration) -> Duration {
     t * 3 / 2
 }
 
-/// Between repeats of such a check at that age. It starts fast, since in a new ring the first answer may be no only
-/// for want of a token or two.
-pub fn resend_lease_check(t: Duration, age: Duration) -> Duration {
+/// Between repeats of such a check, or of a barrier, at that age. It starts fast, since in a new ring the answer may
+/// wait only for a token or two.
+pub fn resend_soon(t: Duration, age: Duration) -> Duration {
     age.clamp(t / 1000, resend(t))
 }
 
@@ -70,6 +75,9 @@ pub fn first_lease(t: Duration) -> Duration {
 pub fn handover_limit(t: Duration) -> Duration {
     t * 2
 }
+
+/// The most that a member which is catching up can add to that. After holders that took their 90 s, systemd waits 30.
+pub const LONGEST_HANDOVER_DELAY: Duration = Duration::from_secs(20);
 
 /// How long a removed node waits for its disk to record that. A write that takes longer counts as a sick disk.
 pub fn removal_write_limit(t: Duration) -> Duration {

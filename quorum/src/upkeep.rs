@@ -6,10 +6,16 @@ use totem::{NodeId, Ring};
 use crate::message::Progress;
 use crate::rules::Rules;
 use crate::tally;
-use crate::voter_set::VoterSet;
+use crate::voter_set::{Voter, VoterSet};
 
-/// The voter set as it should be, if that differs. `members` is by ring position.
-pub fn due(rules: &Rules, ring: &Ring, members: &[&Progress], window_has_passed: bool) -> Option<VoterSet> {
+/// The voter set as it should be, if that differs. `members` is by ring position. `governed` is by a corosync.conf.
+pub fn due(
+    rules: &Rules,
+    ring: &Ring,
+    members: &[&Progress],
+    window_has_passed: bool,
+    governed: bool,
+) -> Option<VoterSet> {
     let with = |id: NodeId| ring.position(id).map(|position| members[position]);
     let staying = |id: NodeId| with(id).is_some_and(|member| !member.wishes.stopping);
     let mut voter_set = rules.voter_set.clone();
@@ -39,7 +45,7 @@ pub fn due(rules: &Rules, ring: &Ring, members: &[&Progress], window_has_passed:
     }
     voter_set.place_tie_breaker(staying);
 
-    // These take votes away, so each is made only if those that stay can do without them.
+    // Each of these is made only if those that stay still have quorum after it.
     let attempt = |voter_set: &mut VoterSet, change: &dyn Fn(&mut VoterSet)| {
         let mut next = voter_set.clone();
         change(&mut next);
@@ -48,6 +54,12 @@ pub fn due(rules: &Rules, ring: &Ring, members: &[&Progress], window_has_passed:
             *voter_set = next;
         }
     };
+    // On corosync, the first node that returns brings back the expected votes of its file.
+    let has_returned = |(id, voter): (&NodeId, &Voter)| voter.suspended && voter_set.votes_of(*id) > 0;
+    let shrinks = voter_set.options.last_man_standing.is_some() || voter_set.options.allow_downscale;
+    if governed && !shrinks && rules.voter_set.voters.iter().any(has_returned) {
+        attempt(&mut voter_set, &|next| next.voters.values_mut().for_each(|voter| voter.suspended = false));
+    }
     let floor = voter_set.options.expected_votes.filter(|_| voter_set.options.allow_downscale);
     for id in ring.ids().filter(|id| !staying(*id)) {
         let votes = voter_set.votes_of(id);

@@ -47,7 +47,8 @@ impl<'a> Draft<'a> {
     fn try_write(&mut self, write: AttrWrite) -> Result<u64, Refusal> {
         check_size(&write)?;
         let AttrWrite { key, value, only_if } = write;
-        let old = self.changed.get(&key).map_or_else(|| self.record.attrs.get(&key), Option::as_ref);
+        let old = self.changed.get(&key).cloned().unwrap_or_else(|| self.record.attrs.get(&key));
+        let old = old.as_ref();
         let holds = match &only_if {
             Condition::Always => true,
             Condition::Absent => old.is_none(),

@@ -108,7 +108,7 @@ pub fn describe_request(request: &Request) -> String {
 }
 
 pub fn describe_reply(reply: &Reply) -> String {
-    let pair = |(key, attr): (&String, &quorum::Attr)| format!("{key}={}", describe_value(Some(&attr.value)));
+    let pair = |attr: &quorum::AttrChange| format!("{}={}", attr.key(), describe_value(attr.value()));
     match reply {
         Reply::Attr(attr) => describe_value(attr.as_ref().map(|attr| &*attr.value)),
         Reply::Attrs(attrs) => attrs.iter().map(pair).collect::<Vec<_>>().join(" "),

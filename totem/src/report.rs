@@ -19,6 +19,14 @@ pub struct Transmit {
     pub segment_size: Option<usize>,
 }
 
+/// How far a long message has come, in bytes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Transfer {
+    pub done: u64,
+    pub total: u64,
+    pub began: BootTime,
+}
+
 /// Why a packet was ignored.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Rejection {

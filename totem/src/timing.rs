@@ -63,6 +63,12 @@ pub fn ask_ration(members: usize) -> usize {
     (members / 6).max(32)
 }
 
+/// How much a member must be nearer, beyond half the distance, to take over as representative. The returns of a
+/// large ring queue up behind each other.
+pub fn nearness_margin(members: usize) -> Duration {
+    Duration::from_micros(5000 + 200 * members as u64)
+}
+
 /// What a holder counts of a promise. Clocks that each err by 1% drift apart by just over 2%.
 pub fn less_drift(span: Duration) -> Duration {
     span - span / 48
@@ -136,6 +142,8 @@ shares_of_t! {
     round_trip_creep = 1 / 500;
     /// How far back losses count in deciding that this node is the lossy one: twenty rounds, to catch light loss.
     loss_memory = 2 / 1;
+    /// The least round trip is remembered for once to twice this long: longer than a queue lasts.
+    round_trip_memory = 30 / 1;
     /// How long that member is left out, beyond the grace: time for a ring to form and to do some work.
     shun = 3 / 1;
     /// How long it counts against a node that it dropped out.

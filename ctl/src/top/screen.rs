@@ -223,6 +223,7 @@ mod tests {
             absence: (id == 250).then(|| Reason { cause: "silent".into(), text: "silent for 9s".into() }),
             absent_ms: None,
             stateless: false,
+            catching_up: None,
             disk_sick: false,
             links: Vec::new(),
         };

@@ -1,10 +1,13 @@
 //! The client socket. It runs on a thread of its own, so no client can delay the ring.
 
 mod access;
+mod attr_log;
 mod attrs;
+mod budget;
 mod changes;
 mod connection;
 mod corosync;
+mod feed;
 mod holders;
 mod hub;
 mod inbox;
@@ -18,7 +21,7 @@ use std::time::Duration;
 
 use quorumd_config::Loaded;
 use tokio::net::UnixListener;
-use tokio::sync::{Semaphore, mpsc, watch};
+use tokio::sync::{Mutex, Semaphore, mpsc, watch};
 use tokio::task::{self, LocalSet};
 
 use super::level::Level;
@@ -26,6 +29,8 @@ use crate::config_watcher::ConfigWatcher;
 use crate::handle::{Change, NodeHandle};
 use crate::storage::history::Archive;
 use access::{Accounts, Peer};
+use attr_log::AttrLog;
+use budget::Budget;
 use holders::Holders;
 use hub::Hub;
 pub use inbox::parse_request;
@@ -50,6 +55,10 @@ pub struct Setup {
 struct Server {
     handle: NodeHandle,
     hub: Hub,
+    budget: Rc<Budget>,
+    attr_log: Rc<AttrLog>,
+    /// Held while one part of a listing or of changes is sent.
+    feed_turn: Mutex<()>,
     config: watch::Receiver<Arc<Loaded>>,
     config_watcher: ConfigWatcher,
     page: OwnedFd,
@@ -84,9 +93,13 @@ pub fn run(setup: Setup) -> io::Result<()> {
     let (hub, accounts) = (Hub::new(handle.clone(), changes), Accounts::new()?);
     let corosync = crate::clients::corosync::Service::new(handle.clone(), config.clone());
     let holders = Holders::new(handle.clone(), holder_lock);
+    let budget = Rc::new(Budget::default());
     let server = Rc::new(Server {
         handle,
         hub,
+        attr_log: AttrLog::new(budget.clone()),
+        budget,
+        feed_turn: Mutex::new(()),
         config,
         config_watcher,
         page,
@@ -101,7 +114,9 @@ pub fn run(setup: Setup) -> io::Result<()> {
         task::spawn_local(accept(UnixListener::from_std(listener)?, server.clone()));
         let shared = server.clone();
         task::spawn_local(async move { shared.corosync.run().await });
-        server.hub.run(|change| server.observe(change), |peer| server.level(peer)).await;
+        let budget = server.budget.clone();
+        task::spawn_local(async move { budget.return_free_memory().await });
+        server.hub.run(&server.attr_log, |change| server.observe(change)).await;
         // The last answers are ready: let their connections send them.
         tokio::time::sleep(Duration::from_millis(1)).await;
         Ok(())

@@ -58,7 +58,7 @@ impl Narrator {
             Event::Diverged { lost_attrs, revision } => warn!("{}", diverged(*lost_attrs, *revision)),
             Event::Notice { warning: true, text } => warn!("{text}"),
             Event::Notice { warning: false, text } => info!("{text}"),
-            Event::Answer { .. } | Event::Attr { .. } | Event::Exit(_) => {}
+            Event::Answer { .. } | Event::Attrs(_) | Event::Exit(_) => {}
         }
     }
 

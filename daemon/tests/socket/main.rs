@@ -7,8 +7,8 @@ use std::net::Shutdown;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use quorum::{Attr, Exit, Reply, Request};
-use quorumd::handle::{AttrChange, Change};
+use quorum::{AttrChange, Exit, Reply, Request};
+use quorumd::handle::Change;
 use quorumd_ipc::{AsyncClient, Condition, Error, MAX_LINE, Watch};
 use serde_json::json;
 use stage::{LONG, Stage, ring};
@@ -153,15 +153,54 @@ fn an_attribute_watch_has_no_gap_and_no_repeat_after_its_listing() {
     let client = stage.client();
     let watching = std::thread::spawn(move || client.watch_attrs("a").unwrap());
     let (Request::List { stale: false }, answer) = stage.next_request() else { panic!("not an up-to-date listing") };
-    let attr = |revision| Attr { value: "v".into(), revision };
-    let set = |key: &str, revision| AttrChange { key: key.into(), attr: Some(attr(revision)), revision };
+    let set = |key: &str, revision| AttrChange::new(key, Some(b"v"), revision);
     stage.port.tell(Change::Attrs(vec![set("a1", 1), set("b", 2), set("a2", 3)]));
-    answer.send(Ok(Reply::Attrs(std::sync::Arc::new([("a1".into(), attr(1)), ("b".into(), attr(2))].into())))).unwrap();
+    answer.send(Ok(Reply::Attrs([set("a1", 1), set("b", 2)].into_iter().collect()))).unwrap();
     let (listed, watch) = watching.join().unwrap();
-    stage.port.tell(Change::Attrs(vec![AttrChange { key: "a1".into(), attr: None, revision: 4 }]));
+    stage.port.tell(Change::Attrs(vec![AttrChange::new("a1", None, 4)]));
     assert_eq!(listed.iter().map(|attr| attr.revision).collect::<Vec<_>>(), [1]);
     let changes: Vec<_> = watch.take(2).map(|change| change.map(|it| (it.key, it.value)).unwrap()).collect();
     assert_eq!(changes, [("a2".into(), Some("v".into())), ("a1".into(), None)]);
+}
+
+#[test]
+fn a_long_listing_is_whole_and_a_change_waits_for_its_end() {
+    let mut stage = quorate();
+    let mut raw = stage.raw();
+    raw.ask(WATCH);
+    raw.send(format!("{}\n", json!({"op": "attr_list"})));
+    let value = "é\"\n€\u{1}😀".repeat(20_000);
+    let keys = ["\"a\\", "b", "é"];
+    let attrs = keys.iter().map(|key| AttrChange::new(key, Some(value.as_bytes()), 7));
+    stage.next_request().1.send(Ok(Reply::Attrs(attrs.collect()))).unwrap();
+    std::io::BufRead::fill_buf(&mut raw.0).unwrap();
+    stage.change(ring(2, &[1, 2], Some(LONG)), &[], &[]);
+    assert!(raw.read()["attrs"] == json!(keys.map(|key| json!({"key": key, "value": value, "revision": 7}))));
+    assert_eq!(raw.read()["ring_id"]["seq"], 2);
+}
+
+#[test]
+fn a_watcher_that_reads_late_gets_every_change_once() {
+    let mut stage = quorate();
+    let client = stage.client();
+    let watching = std::thread::spawn(move || client.watch_attrs("a").unwrap().1);
+    stage.next_request().1.send(Ok(Reply::Attrs(Default::default()))).unwrap();
+    let watch = watching.join().unwrap();
+    let set = |nth: u64| {
+        let size = if nth.is_multiple_of(5001) { 250_000 } else { nth as usize % 90 };
+        AttrChange::new(["a", "b"][nth as usize % 2], Some(&vec![b'v'; size]), nth)
+    };
+    (0..400).for_each(|batch| stage.port.tell(Change::Attrs((1..=100).map(|nth| set(batch * 100 + nth)).collect())));
+    assert!(watch.take(20_000).map(|change| change.unwrap().revision).eq((2..=40_000).step_by(2)));
+}
+
+#[test]
+fn the_oldest_unfinished_request_makes_room_and_is_told_the_limit() {
+    let stage = quorate();
+    let mut clients: Vec<_> = (0..20).map(|_| stage.raw()).collect();
+    clients.iter_mut().for_each(|raw| raw.send(vec![b' '; 4_000_000]));
+    assert!(clients[0].read()["error"].as_str().unwrap().contains("64 MiB"));
+    assert_eq!(clients[19].ask(STATUS)["quorate"], true);
 }
 
 #[tokio::test]

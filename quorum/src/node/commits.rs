@@ -24,7 +24,10 @@ impl Commits {
 
     /// Marks this node's record as committed, and announces what it changed. True if the rules are new.
     pub fn commit(&mut self, electorate: &mut Electorate, witness: bool, outbox: &mut Outbox) -> bool {
-        electorate.replica.commit().filter(|_| !witness).for_each(|event| outbox.event(event));
+        let attrs = electorate.replica.commit();
+        if !attrs.is_empty() && !witness {
+            outbox.event(Event::Attrs(attrs));
+        }
         let (rules, version) = (electorate.rules(), electorate.replica.version());
         if let Some(last) = self.version.replace(version) {
             let same_history = self.rules.cluster == rules.cluster && self.rules.forced == rules.forced;

@@ -10,6 +10,7 @@ use crate::electorate::Electorate;
 use crate::host_file::HostFile;
 use crate::message::{Progress, RingMessage, Wishes};
 use crate::saver::Saver;
+use crate::version::RecordVersion;
 use crate::{Config, timing};
 
 #[derive(Default)]
@@ -19,11 +20,20 @@ pub struct Follower {
     /// The last of the sequencer's lease checks that this node passed.
     checked: u64,
     resend_at: Option<BootTime>,
+    /// The newest commit of this ring that it has heard of, which may be ahead of its copy.
+    committed: Option<RecordVersion>,
 }
 
 impl Follower {
     pub fn begin_ring(&mut self, now: BootTime, timeout: Duration) {
         (self.acknowledged, self.checked, self.resend_at) = (false, 0, Some(now + timing::resend(timeout)));
+        self.committed = None;
+    }
+
+    /// Notes a commit, and tells whether the copy with that version is now known to be committed.
+    pub fn learn_commit(&mut self, ring: RingId, committed: Option<RecordVersion>, own: RecordVersion) -> bool {
+        self.committed = self.committed.max(committed.filter(|version| version.is_of(ring)));
+        self.committed.is_some_and(|newest| own.is_of(ring) && own.members == newest.members && own <= newest)
     }
 
     /// How far this node has got.

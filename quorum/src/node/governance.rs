@@ -12,7 +12,7 @@ use crate::electorate::Electorate;
 use crate::host_file::{HostFile, Support};
 use crate::record::Record;
 use crate::voter_set::VoterSet;
-use crate::voter_state::FileState;
+use crate::voter_state::{FileState, FileTerms};
 use crate::{Obstacle, Refusal, Reply, RequestId, Settings, describe, governing, tally, timing};
 
 /// What it reads.
@@ -31,6 +31,18 @@ struct Waiting {
     gives_up_at: BootTime,
 }
 
+/// Whether a ring must pass the running file as well as the record.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Demand {
+    /// This run has not had quorum yet.
+    SinceStart,
+    /// A reload has brought a file that this ring does not pass. `has_asked` is for a ring that is judged by it.
+    SinceReload {
+        has_asked: bool,
+    },
+    None,
+}
+
 pub struct Governance {
     /// The fingerprint of the running file.
     settings: u64,
@@ -39,7 +51,7 @@ pub struct Governance {
     /// A working ring that has not taken the file's edits by then has declined them.
     declined_at: BootTime,
     was_declined: bool,
-    has_had_quorum: bool,
+    demand: Demand,
     /// An operator has said that the nodes which the file waits for are down.
     unblocked: bool,
     commits: bool,
@@ -59,7 +71,7 @@ impl Governance {
             seed: VoterSet::seed(file),
             declined_at: BootTime(0),
             was_declined: false,
-            has_had_quorum: false,
+            demand: Demand::SinceStart,
             unblocked: false,
             commits: false,
             forced_in: None,
@@ -67,15 +79,20 @@ impl Governance {
         }
     }
 
-    pub fn load(&mut self, file: &Settings, situation: Situation) {
+    pub fn load(&mut self, file: &Settings, situation: Situation, view: &RingView) {
+        // A ring that went on without the votes of the old file, as an operator or an option let it, may go on still.
+        let passed_file = self.is_passed_by(view);
         (self.settings, self.seed) = (fingerprint(file), VoterSet::seed(file));
+        if self.demand == Demand::None && passed_file && self.seed.listed {
+            self.demand = Demand::SinceReload { has_asked: false };
+        }
         self.declined_at = situation.now + timing::edit_declined(situation.timeout);
         (self.was_declined, self.forced_in) = (false, None);
     }
 
     /// An operator has set the expected votes, so the file's no longer count in this run.
     pub fn waive_file(&mut self) {
-        self.has_had_quorum = true;
+        self.demand = Demand::None;
     }
 
     pub fn unblock(&mut self) {
@@ -86,7 +103,9 @@ impl Governance {
     pub fn state(&mut self, inputs: Inputs<'_>, electorate: &Electorate) -> FileState {
         let Inputs { situation, view, file, totem } = inputs;
         let record = electorate.replica.record();
-        self.has_had_quorum |= view.passes();
+        if view.passes() && (self.demand == Demand::SinceStart || self.is_passed_by(view)) {
+            self.demand = Demand::None;
+        }
         self.unblocked &= !view.passes();
         self.commits = situation.can_commit && (situation.adopted || self.commits);
         self.was_declined |= self.commits && situation.quorate && situation.now >= self.declined_at;
@@ -99,7 +118,11 @@ impl Governance {
         FileState {
             settings: self.settings,
             votes: self.seed.votes_of(view.me()),
-            demands: (!self.has_had_quorum).then(|| electorate.file_terms()),
+            demands: match self.demand {
+                Demand::SinceStart => Some(electorate.file_terms()),
+                Demand::SinceReload { .. } => Some(FileTerms { waits_for_all: false, ..electorate.file_terms() }),
+                Demand::None => None,
+            },
             edited,
             insists: edited && (!self.was_declined || is_unopposed()),
             may_force: !situation.can_commit && hindrance(inputs, electorate).is_none(),
@@ -117,6 +140,18 @@ impl Governance {
         self.seed.listed
             && (self.seed.voters.keys().all(|id| has(*id)) || is_unblocked || replaces_nodes)
             && self.would_have_quorum(has)
+    }
+
+    fn is_passed_by(&self, view: &RingView) -> bool {
+        self.would_have_quorum(|id| view.ring().contains(id))
+    }
+
+    /// As on corosync, a side loses its quorum once all its members have reloaded a file that gives it none.
+    pub fn have_ring_judged_by_file(&mut self, view: &RingView, outbox: &mut Outbox) {
+        if self.demand == (Demand::SinceReload { has_asked: false }) && view.passes() {
+            self.demand = Demand::SinceReload { has_asked: true };
+            outbox.ask_for_new_ring();
+        }
     }
 
     fn would_have_quorum(&self, has: impl Fn(NodeId) -> bool) -> bool {

@@ -22,6 +22,7 @@ enum Phase {
     },
     /// Still quorate, while the ring moves the tie-breaker or takes this node's votes out of the count.
     HandingOn {
+        since: BootTime,
         until: BootTime,
     },
     /// Inquorate for good, and waiting for holders; a removed node also for its disk, until then.
@@ -71,7 +72,10 @@ impl Lifecycle {
         match self.phase {
             _ if self.awaits_holders_until(situation).is_some() => {}
             Phase::AwaitingHolders { exit: Exit::Stopped, .. } => {
-                self.phase = Phase::HandingOn { until: situation.now + timing::handover_limit(situation.timeout) };
+                self.phase = Phase::HandingOn {
+                    since: situation.now,
+                    until: situation.now + timing::handover_limit(situation.timeout),
+                };
             }
             Phase::AwaitingHolders { exit: Exit::Removed, .. } => self.withdraw(situation, Exit::Removed),
             Phase::Running | Phase::HandingOn { .. } | Phase::Withdrawn { .. } | Phase::Ended => {}
@@ -80,10 +84,18 @@ impl Lifecycle {
 
     /// Withdraws once nothing is left to hand on, or time is up. `committed` are the last rules known to be so.
     pub fn tend_handover(&mut self, situation: Situation, view: &RingView, committed: &Rules) {
-        if let Phase::HandingOn { until } = self.phase
+        if let Phase::HandingOn { until, .. } = self.phase
             && (situation.now >= until || !situation.quorate || !has_something_to_hand_on(view, committed))
         {
             self.finish_handover(situation);
+        }
+    }
+
+    /// The ring is at work on the hand-over, so its time begins again.
+    pub fn prolong_handover(&mut self, situation: Situation) {
+        if let Phase::HandingOn { since, until } = &mut self.phase {
+            let begins = situation.now.min(*since + timing::LONGEST_HANDOVER_DELAY);
+            *until = begins + timing::handover_limit(situation.timeout);
         }
     }
 
@@ -126,7 +138,7 @@ impl Lifecycle {
         match self.phase {
             Phase::Running | Phase::Ended => BootTime::NEVER,
             Phase::AwaitingHolders { .. } => self.awaits_holders_until(situation).unwrap_or(BootTime::NEVER),
-            Phase::HandingOn { until } => until,
+            Phase::HandingOn { until, .. } => until,
             Phase::Withdrawn { disk_by, .. } => {
                 let unstored = saver.local.removed && !saver.on_disk().local.removed;
                 holders_stop_by.max(if unstored { disk_by } else { BootTime(0) })

@@ -427,6 +427,10 @@ impl Node {
             self.tend_governance(now);
             self.tend_requests(now);
             self.tend_record(now);
+            if let Some(governance) = self.governance.as_mut().filter(|_| !self.submissions.awaits_change()) {
+                governance.have_ring_judged_by_file(&self.view, &mut self.outbox);
+            }
+            self.tend_reads(now);
             self.tend_lifecycle(now);
             self.tend_local_state(now);
             self.totem.advance(now, &mut self.electorate);
@@ -479,11 +483,15 @@ impl Node {
         self.send_batch(now);
         self.tend_force(now);
         let situation = self.situation(now);
-        self.reads.expire(situation, &mut self.outbox);
         self.leave.tend(situation, &self.saver, &mut self.outbox);
         self.step_down.tend(situation, &self.view, &mut self.outbox);
         self.resignation.tend(situation, &self.view, &mut self.outbox);
         self.electorate.deposes = self.resignation.is_electing().then_some(self.config.id);
+        self.flush(now);
+    }
+
+    fn tend_reads(&mut self, now: BootTime) {
+        self.reads.tend(self.situation(now), &self.view, &self.electorate.replica, &mut self.outbox);
         self.flush(now);
     }
 
@@ -503,10 +511,14 @@ impl Node {
         if !self.lifecycle.is_stopping() {
             return;
         }
+        if self.sequencer.as_ref().is_some_and(|it| it.awaits_transfer(self.situation(now), &self.totem)) {
+            self.lifecycle.prolong_handover(self.situation(now));
+        }
         self.lifecycle.tend_handover(self.situation(now), &self.view, self.commits.rules());
         if self.lifecycle.is_withdrawn() {
             // Every request gets its answer before the exit.
             self.tend_requests(now);
+            self.tend_reads(now);
         }
         if let Some(exit) = self.lifecycle.try_end(self.situation(now), self.lease.holders_stop_by(), &self.saver) {
             self.totem.say_goodbye(now);
@@ -560,6 +572,8 @@ impl Node {
         self.sequencer = represents.then(|| Sequencer::new(&self.view));
         self.follower.begin_ring(now, self.totem.timeout());
         self.submissions.begin_ring();
+        self.reads.begin_ring();
+        self.electorate.replica.keep_log_from(None);
         self.recount(now);
     }
 
@@ -614,6 +628,9 @@ impl Node {
             RingMessage::Progress(progress) => {
                 let situation = self.situation(now);
                 if let Some(sequencer) = &mut self.sequencer {
+                    if progress.wishes.stopping && sequencer.awaits_transfer(situation, &self.totem) {
+                        self.outbox.send_in_ring(ring, vec![from.id], Route::AllLinks, RingMessage::HandoverDelayed);
+                    }
                     sequencer.handle_progress(
                         situation,
                         position,
@@ -636,12 +653,24 @@ impl Node {
                 self.step_down.handle_holders_awaited(self.situation(now));
             }
             RingMessage::HoldersAwaited { asker } => self.view.relay(asker, message, &mut self.outbox),
+            RingMessage::Barrier { number } => {
+                let newest = reads::newest_commit(self.situation(now), &self.view, &self.electorate.replica);
+                if let Some(committed) = newest {
+                    let answer = RingMessage::BarrierPassed { number, committed };
+                    self.outbox.send_in_ring(ring, vec![from.id], Route::Working, answer);
+                }
+            }
             // Only the sequencer may say the rest.
             _ if !from_sequencer => {}
             RingMessage::Update { catch_up, committed } => self.handle_update(now, catch_up, committed),
             RingMessage::Committed { version, acknowledges } => {
                 self.follower.handle_acknowledgement(acknowledges);
                 self.handle_commit(now, version);
+            }
+            RingMessage::BarrierPassed { number, committed } => {
+                self.handle_commit(now, Some(committed));
+                let situation = self.situation(now);
+                self.reads.pass_barrier(number, committed, situation, &self.electorate.replica, &mut self.outbox);
             }
             RingMessage::Check { number, joint } => {
                 let survives =
@@ -651,6 +680,7 @@ impl Node {
                     self.follower.pass_check(number);
                 }
             }
+            RingMessage::HandoverDelayed => self.lifecycle.prolong_handover(self.situation(now)),
             RingMessage::MayStop => self.lifecycle.finish_handover(self.situation(now)),
         }
     }
@@ -728,21 +758,21 @@ impl Node {
                 return Ok(Some(operator::unblock(self.view.rules(), &mut self.electorate)));
             }
         };
-        self.submissions.push_change(id, work, self.situation(now)).map(|()| None)
+        self.submissions.push(id, work, self.situation(now)).map(|()| None)
     }
 
     /// 2. The waiting writes go to the sequencer as one batch, which is repeated until it is answered.
     fn send_batch(&mut self, now: BootTime) {
-        if self.submissions.is_idle() {
-            return;
+        while !self.submissions.is_idle()
+            && let Some((batch, route)) = self.submissions.poll_batch(self.situation(now), &mut self.outbox)
+        {
+            let (ring, position) = (self.view.ring().id, self.view.ring().position(self.config.id));
+            match self.sequencer.as_mut().zip(position) {
+                Some((sequencer, position)) => sequencer.handle_batch(position, batch),
+                None => self.outbox.send_in_ring(ring, vec![ring.representative], route, RingMessage::Submit(batch)),
+            }
+            self.flush(now);
         }
-        let Some((batch, route)) = self.submissions.poll_batch(self.situation(now), &mut self.outbox) else { return };
-        let ring = self.view.ring();
-        match self.sequencer.as_mut().zip(ring.position(self.config.id)) {
-            Some((sequencer, position)) => sequencer.handle_batch(position, batch),
-            None => self.outbox.send_in_ring(ring.id, vec![ring.id.representative], route, RingMessage::Submit(batch)),
-        }
-        self.flush(now);
     }
 
     /// 3. The sequencer makes a log entry of the batches, and sends it to the followers. When their reports (6)
@@ -754,6 +784,9 @@ impl Node {
             let own = self.follower.progress(&self.config, file, electorate, &self.saver);
             let inputs = sequencer::Inputs { situation, view, replica: &electorate.replica, keyring, file, totem };
             let decision = sequencer.poll(&inputs, own, &mut self.outbox);
+            if let Some(Decision::Apply(_)) = decision {
+                electorate.replica.keep_log_from(sequencer.oldest_unsent());
+            }
             self.flush(now);
             match decision {
                 None => return,
@@ -828,10 +861,7 @@ impl Node {
     /// 7. The entry is committed. Watchers hear of it, and the writer finds its answer in the record.
     fn handle_commit(&mut self, now: BootTime, committed: Option<RecordVersion>) {
         let replica = &self.electorate.replica;
-        if committed != Some(replica.version())
-            || replica.is_committed()
-            || !replica.version().is_of(self.view.ring().id)
-        {
+        if !self.follower.learn_commit(self.view.ring().id, committed, replica.version()) || replica.is_committed() {
             return;
         }
         if self.commits.commit(&mut self.electorate, self.totem.me().witness, &mut self.outbox) {
@@ -861,7 +891,7 @@ impl Node {
 
     /// For a request that has waited.
     fn submit(&mut self, now: BootTime, id: RequestId, work: Work) {
-        if let Err(refusal) = self.submissions.push_change(id, work, self.situation(now)) {
+        if let Err(refusal) = self.submissions.push(id, work, self.situation(now)) {
             self.outbox.answer(id, Err(refusal));
         }
     }
@@ -930,7 +960,7 @@ impl Node {
         self.config.settings = self.file.current().clone();
         self.electorate.set_file(&self.config.settings);
         let situation = self.situation(now);
-        self.governance.iter_mut().for_each(|governance| governance.load(&self.config.settings, situation));
+        self.governance.iter_mut().for_each(|governance| governance.load(&self.config.settings, situation, &self.view));
         self.rules_changed(now);
         self.totem.reconsider(now);
     }

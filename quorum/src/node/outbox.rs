@@ -55,10 +55,13 @@ impl Outbox {
         self.events.pop_front()
     }
 
-    /// Carries out the commands, in order. Messages are sealed now, so this must precede a change of keys.
+    /// Carries out the commands, in order. Short messages are sealed now, so this must precede a change of keys.
     pub fn flush(&mut self, now: BootTime, totem: &mut Totem<Electorate>, electorate: &Electorate) {
         for command in self.commands.drain(..) {
             match command {
+                Command::Send(to, route, message @ Message::InRing(..)) => {
+                    totem.send_to_members(now, &to, route, message)
+                }
                 Command::Send(to, route, message) => totem.send_upper(now, &to, route, message),
                 Command::Shun(id) => totem.shun(now, id),
                 Command::AskForNewRing => totem.ask_for_new_ring(now, electorate),

@@ -68,7 +68,7 @@ impl Reporter<'_> {
             disk_sick: self.saver.is_sick(now, self.totem.timeout()),
             multicast_missing: self.totem.multicast_missing(),
             key,
-            attr_count: record.map_or(0, |record| record.attrs.len()),
+            attr_count: record.map_or(0, |record| record.attrs.count()),
             attr_bytes: record.map_or(0, |record| record.attr_bytes),
             counters: self.totem.counters(),
             status,
@@ -145,8 +145,17 @@ impl Reporter<'_> {
             absence,
             stateless: self.is_stateless(id, absence),
             disk_sick,
+            catching_up: self.catching_up(id),
             links: self.totem.links(id),
         }
+    }
+
+    fn catching_up(&self, id: NodeId) -> Option<totem::Transfer> {
+        let (me, representative) = (self.view.me(), self.view.ring().id.representative);
+        let source = if me == representative { self.view.verdict().source } else { representative };
+        let shown_from = |began| began + crate::timing::noticeable_transfer(self.situation.timeout);
+        let transfer = self.totem.transfer_to(id, source).filter(|_| id == me || me == representative);
+        transfer.filter(|transfer| self.situation.now >= shown_from(transfer.began))
     }
 
     fn is_stateless(&self, id: NodeId, absence: Option<Absence>) -> bool {
@@ -195,7 +204,8 @@ impl Reporter<'_> {
             ..Progress::default()
         };
         let members: Vec<Progress> = ring.ids().map(of).collect();
-        upkeep::due(rules, ring, &members.iter().collect::<Vec<_>>(), false).unwrap_or_else(|| rules.voter_set.clone())
+        upkeep::due(rules, ring, &members.iter().collect::<Vec<_>>(), false, self.file.governs())
+            .unwrap_or_else(|| rules.voter_set.clone())
     }
 
     fn planned_stop(&self) -> Option<String> {

@@ -1,4 +1,4 @@
-//! Getting clients' changes into the record: one batch at a time, resent until its receipt is committed.
+//! Getting clients' changes into the record: in batches, each resent until its receipt is committed.
 
 use std::collections::VecDeque;
 
@@ -25,16 +25,62 @@ struct InFlight {
     resend_at: Option<BootTime>,
 }
 
+/// Writes have a queue of their own, since a change may wait long for a slow member.
 #[derive(Default)]
 pub struct Submissions {
+    writes: Queue,
+    changes: Queue,
+}
+
+impl Submissions {
+    pub fn push(&mut self, id: RequestId, work: Work, situation: Situation) -> Result<(), Refusal> {
+        let queue = if work.is_change() { &mut self.changes } else { &mut self.writes };
+        queue.push(id, work, situation)
+    }
+
+    pub fn is_idle(&self) -> bool {
+        self.writes.is_idle() && self.changes.is_idle()
+    }
+
+    pub fn awaits_change(&self) -> bool {
+        !self.changes.is_idle()
+    }
+
+    /// A batch that is due to go to the sequencer, for the first time or again.
+    pub fn poll_batch(&mut self, situation: Situation, outbox: &mut Outbox) -> Option<(Batch, Route)> {
+        self.changes.poll_batch(situation, outbox).or_else(|| self.writes.poll_batch(situation, outbox))
+    }
+
+    /// Answers the batches whose receipts the committed record holds.
+    pub fn handle_commit(&mut self, me: Member, replica: &Replica, outbox: &mut Outbox) {
+        assert!(replica.is_committed(), "an uncommitted change would be acknowledged");
+        let Some(record) = replica.record() else { return };
+        self.writes.handle_commit(me, record, outbox);
+        self.changes.handle_commit(me, record, outbox);
+    }
+
+    /// A new ring has a new sequencer, which needs the batches at once.
+    pub fn begin_ring(&mut self) {
+        self.writes.in_flight.iter_mut().chain(&mut self.changes.in_flight).for_each(|it| it.resend_at = None);
+    }
+
+    pub fn deadline(&self) -> BootTime {
+        let next = |it: &InFlight| it.resend_at.unwrap_or(BootTime::NEVER).min(it.gives_up_at);
+        self.writes.in_flight.iter().chain(&self.changes.in_flight).map(next).min().unwrap_or(BootTime::NEVER)
+    }
+}
+
+/// It has one batch under way at a time.
+#[derive(Default)]
+struct Queue {
     queue: VecDeque<(RequestId, Work)>,
     queued_bytes: usize,
     in_flight: Option<InFlight>,
     last_batch: u64,
 }
 
-impl Submissions {
-    pub fn push_change(&mut self, id: RequestId, work: Work, situation: Situation) -> Result<(), Refusal> {
+impl Queue {
+    fn push(&mut self, id: RequestId, work: Work, situation: Situation) -> Result<(), Refusal> {
         situation.check_changeable()?;
         if self.queue.len() >= MAX_QUEUED || self.queued_bytes >= MAX_QUEUED_BYTES {
             return Err(Busy.because("too many changes are waiting; try again"));
@@ -44,19 +90,24 @@ impl Submissions {
         Ok(())
     }
 
-    pub fn is_idle(&self) -> bool {
+    fn is_idle(&self) -> bool {
         self.in_flight.is_none() && self.queue.is_empty()
     }
 
-    /// The batch that is due to go to the sequencer, for the first time or again.
-    pub fn poll_batch(&mut self, situation: Situation, outbox: &mut Outbox) -> Option<(Batch, Route)> {
+    fn poll_batch(&mut self, situation: Situation, outbox: &mut Outbox) -> Option<(Batch, Route)> {
         let now = situation.now;
         if let Err(refusal) = situation.check_changeable() {
             let cause = if situation.quorate { "the other node of the pair was lost" } else { "quorum was lost" };
             self.fail_all(cause, &refusal, outbox);
-        } else if self.in_flight.as_ref().is_some_and(|it| now >= it.gives_up_at) {
+        } else if let Some(late) = self.in_flight.as_ref().filter(|it| now >= it.gives_up_at) {
+            let cause = match late.batch.work.is_change() {
+                true => {
+                    "some member did not store it in time (`quorumctl status` shows sick disks, and who catches up)"
+                }
+                false => "too few nodes stored it in time (`quorumctl status` shows sick disks)",
+            };
             let refusal = NoQuorum.because("too few nodes are storing changes; `quorumctl status` shows sick disks");
-            self.fail_all("too few nodes stored it in time (`quorumctl status` shows sick disks)", &refusal, outbox);
+            self.fail_all(cause, &refusal, outbox);
         } else if self.in_flight.is_none() {
             self.in_flight = self.next_batch(situation);
         }
@@ -86,11 +137,9 @@ impl Submissions {
         Some(InFlight { batch, requesters, gives_up_at: situation.request_deadline(), resend_at: None })
     }
 
-    /// Answers the batch in flight, if the committed record holds its receipt.
-    pub fn handle_commit(&mut self, me: Member, replica: &Replica, outbox: &mut Outbox) {
-        assert!(replica.is_committed(), "an uncommitted change would be acknowledged");
-        let Some(record) = replica.record() else { return };
-        let Some(receipt) = record.receipts.get(&me.id).filter(|it| it.incarnation == me.incarnation) else { return };
+    fn handle_commit(&mut self, me: Member, record: &Record, outbox: &mut Outbox) {
+        let receipt = self.in_flight.as_ref().and_then(|it| record.receipt(me, it.batch.work.is_change()));
+        let Some(receipt) = receipt else { return };
         let Some(done) = self.in_flight.take_if(|it| is_complete(&it.batch, receipt, record)) else { return };
         let mut outcomes = receipt.outcomes.iter().cloned();
         done.requesters.into_iter().for_each(|id| outbox.answer(id, answer(outcomes.next())));
@@ -104,18 +153,6 @@ impl Submissions {
         let all = sent.chain(self.queue.drain(..).map(|(id, _)| (id, refusal)));
         all.for_each(|(id, refusal)| outbox.answer(id, Err(refusal.clone())));
         self.queued_bytes = 0;
-    }
-
-    /// A new ring has a new sequencer, which needs the batch at once.
-    pub fn begin_ring(&mut self) {
-        if let Some(in_flight) = &mut self.in_flight {
-            in_flight.resend_at = None;
-        }
-    }
-
-    pub fn deadline(&self) -> BootTime {
-        let next = |it: &InFlight| it.resend_at.unwrap_or(BootTime::NEVER).min(it.gives_up_at);
-        self.in_flight.as_ref().map_or(BootTime::NEVER, next)
     }
 }
 

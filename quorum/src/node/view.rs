@@ -106,6 +106,12 @@ impl RingView {
             can_commit: self.passes() && tally.commits(|_| true),
             tally,
         };
+        // The ring may have failed by a corosync.conf, whose figures corosync's tools then expect.
+        if let (Some(_), Some(Obstacle::TooFewVotes { have, need, expected })) =
+            (electorate.governing, &self.verdict.obstacle)
+        {
+            (self.count.total_votes, self.count.quorum, self.count.expected_votes) = (*have, *need, *expected);
+        }
     }
 
     pub fn me(&self) -> NodeId {

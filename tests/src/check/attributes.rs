@@ -111,6 +111,25 @@ pub struct Attributes {
     clock: u64,
 }
 
+impl Attributes {
+    fn watched(&mut self, id: NodeId, change: &quorum::AttrChange) -> Verdict {
+        let (key, Some(attr)) = (&change.key().to_owned(), &change.attr()) else { return Ok(()) };
+        if self.revisions.insert(attr.revision, key.clone()).is_some_and(|other| other != *key) {
+            return fail("G6 one revision, two values", format!("revision {} on node {id}", attr.revision));
+        }
+        // A watcher is told only of committed writes, so this one has taken effect.
+        let history = self.keys.entry(key.clone()).or_default();
+        let Effect::Read(seen) = history.read(key, Some(attr))? else { return Ok(()) };
+        let sets_it = |op: &Operation| matches!(op.effect, Effect::Write { value, .. } if value == seen);
+        match history.operations.iter_mut().find(|(_, operation)| sets_it(operation)) {
+            _ if history.closed => {}
+            Some((_, write)) => write.answered = write.answered.or(Some(u64::MAX)),
+            None => return fail("G6 a refused write took effect", format!("node {id}, key {key}")),
+        }
+        Ok(())
+    }
+}
+
 impl Checker for Attributes {
     /// What a forced side wrote may be on its disks alone.
     fn acted(&mut self, _: &Cluster, past: &Past, action: &Action) {
@@ -148,21 +167,7 @@ impl Checker for Attributes {
         self.clock += 1;
         let (request, answer) = match event {
             Event::Answer { request, answer } => (*request, answer),
-            Event::Attr { key, attr: Some(attr), .. } if past.covers(id) => {
-                if self.revisions.insert(attr.revision, key.clone()).is_some_and(|other| other != *key) {
-                    return fail("G6 one revision, two values", format!("revision {} on node {id}", attr.revision));
-                }
-                // A watcher is told only of committed writes, so this one has taken effect.
-                let history = self.keys.entry(key.clone()).or_default();
-                let Effect::Read(seen) = history.read(key, Some(attr))? else { return Ok(()) };
-                let sets_it = |op: &Operation| matches!(op.effect, Effect::Write { value, .. } if value == seen);
-                match history.operations.iter_mut().find(|(_, operation)| sets_it(operation)) {
-                    _ if history.closed => {}
-                    Some((_, write)) => write.answered = write.answered.or(Some(u64::MAX)),
-                    None => return fail("G6 a refused write took effect", format!("node {id}, key {key}")),
-                }
-                return Ok(());
-            }
+            Event::Attrs(changes) if past.covers(id) => return changes.iter().try_for_each(|it| self.watched(id, it)),
             _ => return Ok(()),
         };
         let Some((call, called)) = self.calls.remove(&request) else { return Ok(()) };
@@ -178,7 +183,7 @@ impl Checker for Attributes {
             }
             (Call::List, Ok(Reply::Attrs(all))) => {
                 for (key, history) in &mut self.keys {
-                    let effect = history.read(key, all.get(key))?;
+                    let effect = history.read(key, all.get(key).as_ref())?;
                     history.add(request, Operation { effect, called, answered });
                 }
             }

@@ -27,14 +27,20 @@ impl Checker for LossIsTold {
                 return fail("G6 a false alarm", format!("node {id} says that its history diverged"));
             }
             Event::Diverged { .. } => self.has_told.extend([id]),
-            Event::Attr { key, attr, revision } => {
-                let old = match attr {
-                    Some(attr) => self.committed.insert((id, key.clone()), attr.clone()),
-                    None => self.committed.remove(&(id, key.clone())),
-                };
-                let went_back = old.is_some_and(|old| *revision <= old.revision && attr.as_ref() != Some(&old));
-                if went_back && !self.has_told.contains(&id) {
-                    return fail("G6 a silent loss", format!("{key} goes back to revision {revision} on node {id}"));
+            Event::Attrs(changes) => {
+                for change in changes {
+                    let (key, attr, revision) = (&change.key().to_owned(), &change.attr(), change.revision());
+                    let old = match attr {
+                        Some(attr) => self.committed.insert((id, key.clone()), attr.clone()),
+                        None => self.committed.remove(&(id, key.clone())),
+                    };
+                    let went_back = old.is_some_and(|old| revision <= old.revision && attr.as_ref() != Some(&old));
+                    if went_back && !self.has_told.contains(&id) {
+                        return fail(
+                            "G6 a silent loss",
+                            format!("{key} goes back to revision {revision} on node {id}"),
+                        );
+                    }
                 }
             }
             _ => {}

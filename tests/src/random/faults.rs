@@ -130,10 +130,14 @@ impl Director<'_> {
                 let lost = self.rng.weighted(&[(2, 50), (2, 200), (2, 500), (1, 800)]);
                 self.add_noise(id, Noise { lost, ..Noise::default() })
             }
+            Fault::Delay if self.rng.percent(30) => {
+                let distance = self.rng.weighted(&[(2, timeout / 50), (2, timeout / 12), (1, timeout / 5)]);
+                self.network(NetworkFault::Noise(vec![id], Noise { distance, ..Noise::default() }))
+            }
             Fault::Delay => {
                 let late = self.rng.weighted(&[(1, 30), (1, 300), (1, 1000)]);
                 let delay = self.rng.weighted(&[(2, timeout / 8), (2, timeout / 2), (1, timeout * 3)]);
-                self.add_noise(id, Noise { lost: 0, late, delay })
+                self.add_noise(id, Noise { late, delay, ..Noise::default() })
             }
             Fault::Link => {
                 let (ids, link) = (self.some_hosts(), self.rng.u8(..self.world.cluster.network.layout.links));

@@ -79,14 +79,15 @@ impl Player<'_> {
             None if world.cluster.hosts[id].daemon.is_some() => None,
             answer => Some(answer),
         })?;
-        let text = |value: &Bytes| String::from_utf8_lossy(value).into_owned();
+        let text = |value: &[u8]| String::from_utf8_lossy(value).into_owned();
         Ok(match answer {
             None => (false, "the daemon ended".into()),
             Some(Err(refusal)) => (false, refusal.message),
             Some(Ok(Reply::Attr(attr))) => (attr.is_some(), attr.map(|attr| text(&attr.value)).unwrap_or_default()),
-            Some(Ok(Reply::Attrs(all))) => {
-                (true, all.iter().map(|(key, attr)| format!("{key} {}\n", text(&attr.value))).collect())
-            }
+            Some(Ok(Reply::Attrs(all))) => (
+                true,
+                all.iter().map(|it| format!("{} {}\n", it.key(), text(it.value().unwrap_or_default()))).collect(),
+            ),
             Some(Ok(Reply::Written { .. })) => (true, String::new()),
             Some(Ok(Reply::Done(lines))) => (true, lines.join("\n")),
         })

@@ -364,8 +364,9 @@ impl World {
                 });
                 self.answers.insert(*request, answer.clone());
             }
-            Event::Attr { key, attr, revision } => self.note(Detail::Reasons, Some(id), || {
-                format!("revision {revision}: {key}={}", describe_value(attr.as_ref().map(|attr| &*attr.value)))
+            Event::Attrs(changes) => changes.iter().for_each(|it| {
+                let told = || format!("revision {}: {}={}", it.revision(), it.key(), describe_value(it.value()));
+                self.note(Detail::Reasons, Some(id), told);
             }),
             Event::Settings { changes } => {
                 self.counts.record_changes += u64::from(representative == Some(id));

@@ -37,7 +37,7 @@ impl Default for Wire {
     }
 }
 
-/// What befalls packets to and from one host, at random.
+/// What befalls packets to and from one host.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Noise {
     /// In thousandths.
@@ -45,6 +45,8 @@ pub struct Noise {
     /// Thousandths of the packets are up to `delay` late.
     pub late: u32,
     pub delay: Duration,
+    /// Every packet takes this much longer.
+    pub distance: Duration,
 }
 
 #[derive(Clone, Debug)]
@@ -217,7 +219,7 @@ impl Network {
             return None;
         }
         let lateness = if late > 0 && rng.u32(..1000) < late { a.delay.max(b.delay) } else { Duration::ZERO };
-        Some(nanos(self.wire.latency) + rng.u64(..=nanos(self.wire.jitter + lateness)))
+        Some(nanos(self.wire.latency + a.distance.max(b.distance)) + rng.u64(..=nanos(self.wire.jitter + lateness)))
     }
 }
 

@@ -262,7 +262,7 @@ fn a_forced_side_yields_to_one_that_kept_its_quorum() {
             assert_eq!(get(world, 1, "key")?.unwrap(), "kept");
             assert!(report(world, 1).status.lease.unwrap().term > term);
             let saved = world.cluster.hosts[node(1)].disk.diverged.as_ref().unwrap().load().unwrap();
-            assert_eq!(saved.attrs().unwrap()["key"].value, "forced");
+            assert_eq!(saved.attrs().unwrap().get("key").unwrap().value, "forced");
             Ok(())
         });
     }
@@ -562,6 +562,49 @@ fn an_edit_of_an_option_does_not_let_both_nodes_of_a_split_pair_write() {
         heal(world)?;
         assert_ring(world, &[1, 2], 2);
         assert_eq!(report(world, 1).options.token_timeout, Duration::from_millis(1200));
+        Ok(())
+    });
+}
+
+#[test]
+fn a_lone_host_that_reloads_a_larger_file_loses_its_quorum() {
+    governed(conf(&[1]), |world| {
+        copy(world, &[1, 2, 3], conf(&[1, 2, 3]))?;
+        assert!(reload(world, 1)?.is_ok());
+        assert_inquorate(world, &[1]);
+        assert_eq!(report(world, 1).status.expected_votes, 3);
+        start(world, &[2])?;
+        assert_ring(world, &[1, 2], 3);
+        Ok(())
+    });
+}
+
+#[test]
+fn a_split_pair_that_reloads_without_two_node_has_one_quorate_side() {
+    governed(pair(&[1, 2]), |world| {
+        split(world, &[1], &[2])?;
+        world.run_for(3 * SECOND)?;
+        copy(world, &[1, 2], with(conf(&[1, 2]), |options| options.tie_breaker = Some(TieBreaker::Lowest)))?;
+        [1, 2].into_iter().try_for_each(|id| reload(world, id).map(drop))?;
+        assert_inquorate(world, &[2]);
+        quorate_ring(world, 1);
+        heal(world)?;
+        assert_ring(world, &[1, 2], 2);
+        assert_eq!(report(world, 2).tie_breaker, Some(node(1)));
+        Ok(())
+    });
+}
+
+#[test]
+fn a_return_after_forced_expected_votes_brings_back_those_of_the_file() {
+    governed(conf(&[1, 2, 3]), |world| {
+        kill(world, &[2, 3])?;
+        assert!(expect_votes(world, 1, 1)?.is_ok());
+        start(world, &[2])?;
+        assert_ring(world, &[1, 2], 3);
+        kill(world, &[1])?;
+        start(world, &[3])?;
+        assert_ring(world, &[2, 3], 3);
         Ok(())
     });
 }

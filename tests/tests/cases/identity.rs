@@ -86,7 +86,7 @@ fn a_restore_that_nobody_saw_past_is_told_when_the_histories_meet() {
         start(world, &[1])?;
         assert_eq!(get(world, 1, "key")?.unwrap(), "forked");
         let saved = world.cluster.hosts[node(1)].disk.diverged.as_ref().unwrap().load().unwrap();
-        assert_eq!(saved.attrs().unwrap()["key"].value, "new");
+        assert_eq!(saved.attrs().unwrap().get("key").unwrap().value, "new");
         assert!(world.cluster.hosts[node(2)].disk.diverged.is_none());
         Ok(())
     });
@@ -430,5 +430,27 @@ fn a_twin_does_not_take_the_place_of_a_member_that_has_only_just_been_met() {
         act(world, Action::Resume, &[2])?;
         world.run_for(2 * SECOND)?;
         assert_keeps_quorum(world, node(3), [Action::Kill(node(1))])
+    });
+}
+
+#[test]
+fn the_last_bound_voter_may_leave_before_a_newcomer_has_stored_the_record() {
+    let mut file = File::new(2);
+    file.options.tie_breaker = Some(TieBreaker::Lowest);
+    case(file, Wire::default(), 2, |world, _| {
+        act(world, Action::Kill, &[2])?;
+        act(world, Action::Wipe, &[2])?;
+        world.run_for(3 * SECOND)?;
+        assert!(ask(world, 1, Request::Leave)?.is_ok());
+        act(world, Action::Start, &[2])?;
+        while !report(world, 1).status.ring.contains(node(2)) {
+            world.run_for(SECOND / 10_000)?;
+        }
+        world.apply(Action::Disk(node(2), DiskHealth::Hung))?;
+        world.run_for(SECOND / 10)?;
+        world.apply(Action::Disk(node(2), DiskHealth::Fine))?;
+        world.run_for(6 * SECOND)?;
+        assert_eq!(quorate_ring(world, 2).1, [2]);
+        Ok(())
     });
 }

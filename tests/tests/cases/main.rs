@@ -7,6 +7,7 @@ mod newer_version;
 mod planned_stop;
 mod record;
 mod rings;
+mod slow_members;
 mod stopped_clock;
 
 use std::time::Duration;
@@ -91,7 +92,7 @@ fn get(world: &mut World, id: usize, key: &str) -> Verdict<Option<Bytes>> {
 
 /// The value on that host's disk.
 fn stored(world: &World, id: usize, key: &str) -> Option<Bytes> {
-    world.cluster.hosts[node(id)].disk.load().unwrap().attrs()?.get(key).map(|attr| attr.value.clone())
+    world.cluster.hosts[node(id)].disk.load().unwrap().attrs()?.get(key).map(|attr| attr.value)
 }
 
 /// The representative, and two other members.

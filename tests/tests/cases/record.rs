@@ -7,7 +7,7 @@ fn with_distant_witness(delay_ms: u64, script: impl Fn(&mut World) -> Verdict + 
     let mut file = File::new(3);
     file.witnesses.insert(node(3));
     case(file, Wire::default(), 3, |world, _| {
-        let far = Noise { lost: 0, late: 1000, delay: Duration::from_millis(delay_ms) };
+        let far = Noise { late: 1000, delay: Duration::from_millis(delay_ms), ..Noise::default() };
         world.apply(Action::Network(NetworkFault::Noise(vec![node(3)], far)))?;
         script(world)
     });

@@ -23,6 +23,8 @@ pub struct Own<C> {
     /// It has just become a backup token sender, and does not yet know whom it reaches.
     pub is_new_backup: bool,
     pub is_lossy: bool,
+    /// No member is clearly nearer to most of the ring.
+    pub is_near: bool,
     /// The best other candidate that it backs.
     pub backed: Option<Score>,
     /// The members that its token sender hears, if it has one.
@@ -94,6 +96,9 @@ impl<P: Policy> Snapshot<'_, P> {
             return Choice { better_since: None, ..choice };
         }
         let representative = self.view.ring.member(self.view.ring.id.representative).and_then(|it| self.peers.of(it));
+        let gives_way =
+            self.own.backed.is_some_and(|it| !it.near && it.candidate.0 == self.view.ring.id.representative);
+        let representative = representative.filter(|_| !gives_way);
         if let Some(peer) = representative.filter(|peer| peer.stopped_at.is_none() && !self.has_moved_on(peer)) {
             // A representative may stall for most of a timeout without being replaced.
             let since = (*choice.better_since.get_or_insert(self.now)).min(peer.health.trusted_at());
@@ -175,6 +180,7 @@ impl<P: Policy> Snapshot<'_, P> {
             healthy: !(self.own.is_lossy && self.view.ring.ids().any(fails)),
             members: ids.len() as u16,
             keeps_leader: assessment.keeps_leader,
+            near: self.own.is_near,
             incumbent: if self.view.represents() { self.view.size() as u16 - 1 } else { 0 },
             candidate: Reverse(self.view.me.id),
         };
@@ -383,6 +389,7 @@ mod tests {
             is_candidate: true,
             is_new_backup: false,
             is_lossy,
+            is_near: true,
             backed: None,
             heard: None,
             stopped: Bitmap::default(),

@@ -81,6 +81,12 @@ impl Discovery {
         self.probe_by(now + t.probe_gap());
     }
 
+    /// The representative has named this node as its successor.
+    pub fn gather(&mut self, now: BootTime, t: Timing) {
+        self.gathering_until = now + t.gathering();
+        self.probe_by(now.max(self.last_at + t.probe_gap()));
+    }
+
     pub fn is_gathering(&self, now: BootTime) -> bool {
         now < self.gathering_until
     }

@@ -38,6 +38,8 @@ pub struct Health {
     lost_at: Option<BootTime>,
     /// About the least time that it has lately taken to return a token.
     quickest_return: Option<Duration>,
+    /// The least round trips of this period and of the one before, and when this one ends.
+    least_round_trips: ([Option<Duration>; 2], BootTime),
     /// It held the ring up, and is left out until then.
     shunned_until: BootTime,
     /// When it dropped out of quorate rings lately.
@@ -90,6 +92,18 @@ impl Health {
             self.lost_at = Some(now);
         }
         self.quickest_return = Some(self.quickest_return.map_or(took, |least| took.min(least + t.round_trip_creep())));
+    }
+
+    pub fn note_round_trip(&mut self, now: BootTime, took: Duration, t: Timing) {
+        let ([current, previous], ends_at) = &mut self.least_round_trips;
+        if now >= *ends_at {
+            (*previous, *ends_at) = (current.take(), now + t.round_trip_memory());
+        }
+        *current = Some(current.map_or(took, |least| least.min(took)));
+    }
+
+    pub fn least_round_trip(&self) -> Option<Duration> {
+        self.least_round_trips.0.into_iter().flatten().min()
     }
 
     /// On a slow path every token is sent again, though none is lost.

@@ -2,7 +2,7 @@
 //!
 //! A node has no single state, because promises must be renewed whatever else goes on. Safety (G1) rests on
 //! `crate::promise`, `token`, `lease`, `acceptor`, and the `proposer`'s wait for every commitment. `health`,
-//! `discovery`, `survey`, `mesh` and `choose` only decide which ring to try, and cannot reach a promise.
+//! `discovery`, `survey`, `mesh`, `nearness` and `choose` only decide which ring to try, and cannot reach a promise.
 
 mod acceptor;
 mod choose;
@@ -11,6 +11,7 @@ mod health;
 mod interface;
 mod lease;
 mod mesh;
+mod nearness;
 mod network;
 mod peers;
 mod proposer;
@@ -33,6 +34,7 @@ use choose::Own;
 use discovery::{Discovery, Searcher};
 pub use interface::{Event, Setup};
 use lease::Lease;
+use nearness::Nearness;
 use network::Network;
 use peers::Peers;
 use proposer::Proposer;
@@ -46,7 +48,7 @@ use crate::timing::{SMALL_CLUSTER, Timing};
 use crate::transport::{Channel, Contact, Opened, Origin, Route, Transport, Welcome};
 use crate::{
     BootTime, Counters, Cut, Held, Incarnation, Key, KeyId, LinkReport, Member, NodeId, Order, Policy, Rejected, Ring,
-    RingId, RingSeq, Sighting, Terms, Transmit,
+    RingId, RingSeq, Sighting, Terms, Transfer, Transmit,
 };
 
 /// One part's work may make another's due, but never for this many passes.
@@ -74,6 +76,7 @@ pub struct Totem<P: Policy> {
     proposer: Proposer<P>,
     discovery: Discovery,
     survey: Survey,
+    nearness: Nearness,
     order: Order,
     events: VecDeque<Event<P>>,
     deadline: BootTime,
@@ -97,7 +100,7 @@ impl<P: Policy> Totem<P> {
             view: View { me, ring: ring.clone(), position: 0, passes: false, timing },
             verdict: None,
             wants_new_ring: false,
-            network: Network::new(me.id, transport),
+            network: Network::new(me.id, transport, ring.clone()),
             peers: Peers::new(),
             tokens: Tokens::new(now, serial),
             promises: Promises::new(&ring, offer),
@@ -106,6 +109,7 @@ impl<P: Policy> Totem<P> {
             proposer: Proposer::new(me.id, serial),
             discovery: Discovery::new(now),
             survey: Survey::default(),
+            nearness: Nearness::default(),
             order: Order::new(now, me.id, ring, timing.timeout),
             events: VecDeque::new(),
             deadline: now,
@@ -129,7 +133,7 @@ impl<P: Policy> Totem<P> {
         }
     }
 
-    /// Returns whether it may have concerned more than ordered delivery.
+    /// Returns whether it may have concerned more than the streams.
     pub fn handle_packet(&mut self, now: BootTime, from: SocketAddr, packet: &mut [u8], policy: &mut P) -> bool {
         if self.stopped {
             return false;
@@ -144,8 +148,16 @@ impl<P: Policy> Totem<P> {
         match self.network.transport.open(now, from, packet, Welcome { unaddressed, promised }) {
             Opened::Nothing | Opened::Payload(_, Channel::Handshake, _) => {}
             Opened::Payload(origin, Channel::Order, payload) => {
-                self.order.handle_packet(now, origin.node, payload);
-                return false;
+                if !self.network.bulk.handle_packet(now, self.view.timing, origin.node, payload) {
+                    self.order.handle_packet(now, origin.node, payload);
+                    return false;
+                }
+                let mut has_message = false;
+                while let Some(whole) = self.network.bulk.poll_message(now, origin.node) {
+                    self.decode(now, from, origin, &whole, policy);
+                    has_message = true;
+                }
+                return has_message;
             }
             Opened::Greeted(id, incarnation) => {
                 self.peers.meet(id, incarnation);
@@ -167,9 +179,14 @@ impl<P: Policy> Totem<P> {
         assert!(settled, "membership still has work after {MAX_PASSES} passes");
     }
 
-    /// Sends a message of the policy's own, of any size, with no guarantee of delivery.
+    /// Sends a message of the policy's own to any node, with no guarantee of delivery.
     pub fn send_upper(&mut self, now: BootTime, to: &[NodeId], route: Route, message: P::Message) {
         self.network.send(now, to, route, Message::Upper(message));
+    }
+
+    /// The same for members of the installed ring, and of any size.
+    pub fn send_to_members(&mut self, now: BootTime, to: &[NodeId], route: Route, message: P::Message) {
+        self.network.send_to_members(now, to, route, Message::Upper(message));
     }
 
     /// Releases the promises made to this incarnation, which then falls silent. It must already read as inquorate.
@@ -271,9 +288,10 @@ impl<P: Policy> Totem<P> {
         self.deadline
     }
 
-    /// When `advance_order` or `advance` has work on behalf of ordered delivery.
+    /// When `poll_transmit`, `advance_order` or `advance` has work on behalf of the streams.
     pub fn delivery_deadline(&self) -> BootTime {
-        if self.stopped { BootTime::NEVER } else { self.order.deadline().min(self.deadline) }
+        let streams = self.order.deadline().min(self.network.bulk.deadline());
+        if self.stopped { BootTime::NEVER } else { streams.min(self.deadline) }
     }
 
     pub fn me(&self) -> Member {
@@ -331,9 +349,14 @@ impl<P: Policy> Totem<P> {
         self.network.transport.other_key_in_use
     }
 
-    /// When that node last asked for more of a long message.
-    pub fn pulled_at(&self, id: NodeId) -> BootTime {
-        self.network.transport.contacts.get(&id).map(|contact| contact.pulled_at).unwrap_or_default()
+    /// When that member last acknowledged more of a long message.
+    pub fn transfer_moved_at(&self, id: NodeId) -> BootTime {
+        self.network.bulk.progress_at(id)
+    }
+
+    /// The long message that is on its way to a member, or for this node itself from `source`.
+    pub fn transfer_to(&self, id: NodeId, source: NodeId) -> Option<Transfer> {
+        if id == self.view.me.id { self.network.bulk.transfer_from(source) } else { self.network.bulk.transfer_to(id) }
     }
 
     pub fn counters(&self) -> Counters {
@@ -468,13 +491,19 @@ impl<P: Policy> Totem<P> {
         if token.heard_on_link.as_ref().unwrap_or(&token.heard).contains(self.view.position) {
             self.network.note_answer(now, origin, None);
         }
+        if token.successor == Some(self.view.me.id) {
+            self.discovery.gather(now, self.view.timing);
+        }
         let receipt = self.tokens.receive(now, &self.view, &mut self.peers, &mut self.promises, &sender, token);
         if !matches!(receipt, Receipt::Repeated) && sender.id != self.view.ring.id.representative {
             self.lease.note_backup_token(now, &self.view);
         }
         if let Receipt::Followed(timing) = receipt {
             self.set_timing(now, timing);
-            self.network.transport.free_idle_chunks(now);
+            self.network.free_idle_buffers(now);
+            if self.survey.is_due() || self.discovery.is_gathering(now) {
+                self.nearness.judge(now, &self.view, &self.peers);
+            }
             let heard = self.tokens.heard_by_sender(now, &self.view);
             let contacts = &self.network.transport.contacts;
             let mut targets = self.survey.round(now, &self.view, &self.peers, heard, policy.needs_full_mesh());
@@ -538,6 +567,7 @@ impl<P: Policy> Totem<P> {
             self.discovery.probe_by(now + t.probe_gap());
         }
         let first = self.note_answer(now, origin, now - sent, Some(now - sent));
+        self.peers.update(from, |peer| peer.health.note_round_trip(now, now - sent, t));
         self.note_status(now, from, pong.status);
         if self.survey.note_answer(from) && policy.needs_full_mesh() {
             // A joiner waits for this news.
@@ -632,15 +662,18 @@ impl<P: Policy> Totem<P> {
                 self.set_timing(now, Timing::new(terms.timeout()));
             }
             self.survey.note_failures(now, &self.view, &self.peers, |_| policy.needs_full_mesh());
+            self.nearness.judge(now, &self.view, &self.peers);
             self.proposer.choose(&self.own(now, policy), &self.view, &mut self.peers, policy);
         }
         let Self { view, peers, promises, network, verdict, .. } = self;
         let Some(sender) = self.tokens.sender_mut() else { return };
         if new_round {
             let (score, first_live_attempt) = (self.proposer.score(), self.proposer.first_live_attempt());
-            let notice = Notice { terms, score, first_live_attempt, disk_sick: self.acceptor.sequences().disk_sick };
+            let successor = self.nearness.nearer_member().filter(|_| view.represents());
+            let disk_sick = self.acceptor.sequences().disk_sick;
+            let notice = Notice { terms, score, first_live_attempt, disk_sick, successor };
             sender.begin_round(now, view, peers, promises, notice);
-            network.transport.free_idle_chunks(now);
+            network.free_idle_buffers(now);
         }
         sender.send(now, view, peers, promises, network, |voter_state| {
             Some(policy.abridge(verdict.as_ref()?, voter_state))
@@ -683,6 +716,7 @@ impl<P: Policy> Totem<P> {
         self.lease.begin_ring(now, view, had_quorum, !joined.is_empty());
         self.tokens.begin_ring(now, view, &self.promises);
         self.discovery.begin_ring(now, view.timing);
+        self.nearness.begin_ring(now, view, &self.peers);
         self.proposer.begin_ring();
         self.order.install(now, view.ring.clone());
         (self.verdict, self.wants_new_ring) = (Some(verdict.clone()), false);
@@ -797,6 +831,7 @@ impl<P: Policy> Totem<P> {
             disk_sick,
             witness: self.view.me.witness,
             unreached: self.survey.unreached().to_vec(),
+            distance_ms: self.nearness.distance_ms(),
             voter_state: policy.voter_state(now),
         }
     }
@@ -814,6 +849,7 @@ impl<P: Policy> Totem<P> {
             is_candidate: self.tokens.is_sending() || self.discovery.is_gathering(now),
             is_new_backup: !self.view.represents() && self.tokens.sender().is_some_and(|it| !it.has_listened()),
             is_lossy: self.peers.is_self_lossy(now, &self.view),
+            is_near: self.nearness.nearer_member().is_none(),
             backed: self.backed_score(now, Some(self.view.me.id)),
             heard: self.tokens.heard_by_sender(now, &self.view).cloned(),
             stopped: self.promises.released().clone(),

@@ -1,28 +1,41 @@
-//! Sends membership's messages through the transport, and ordered delivery's behind them.
+//! Sends membership's messages through the transport, and the streams' packets behind them.
 
 use std::collections::VecDeque;
 use std::net::SocketAddr;
+use std::sync::Arc;
 use std::time::Duration;
+
+use bytes::Bytes;
 
 use super::peers::Peers;
 use super::view::View;
 use super::wire::Message;
+use crate::bulk::Bulk;
+use crate::seal::SAFE_PAYLOAD;
 use crate::transport::{Origin, Path, Route, Transport};
-use crate::{BootTime, DatagramBatch, Member, NodeId, Order, Policy, Rejection, Transmit, codec};
+use crate::{BootTime, DatagramBatch, Member, NodeId, Order, Policy, Rejection, Ring, Transmit, codec};
 
 pub struct Network<P: Policy> {
     me: NodeId,
     pub transport: Transport,
+    pub bulk: Bulk,
     /// A proposer takes part in its own ring through the same messages as the others.
     to_self: VecDeque<Message<P>>,
-    /// Group messages, with the receivers that they have yet to be sealed for.
+    /// A stream's packets, with the receivers that they have yet to be sealed for.
     batch: DatagramBatch,
     scratch: Vec<u8>,
 }
 
 impl<P: Policy> Network<P> {
-    pub fn new(me: NodeId, transport: Transport) -> Self {
-        Self { me, transport, to_self: VecDeque::new(), batch: DatagramBatch::default(), scratch: Vec::new() }
+    pub fn new(me: NodeId, transport: Transport, ring: Arc<Ring>) -> Self {
+        Self {
+            me,
+            transport,
+            bulk: Bulk::new(ring),
+            to_self: VecDeque::new(),
+            batch: DatagramBatch::default(),
+            scratch: Vec::new(),
+        }
     }
 
     pub fn decode(&mut self, now: BootTime, from: SocketAddr, origin: Origin, payload: &[u8]) -> Option<Message<P>> {
@@ -34,6 +47,22 @@ impl<P: Policy> Network<P> {
     }
 
     pub fn send(&mut self, now: BootTime, to: &[NodeId], route: Route, message: Message<P>) {
+        self.send_by(to, message, |network, to| network.transport.send(now, to, route, &network.scratch));
+    }
+
+    /// As `send`, but a message that exceeds a packet takes the ring's streams.
+    pub fn send_to_members(&mut self, now: BootTime, to: &[NodeId], route: Route, message: Message<P>) {
+        self.send_by(to, message, |Self { transport, bulk, scratch, .. }, to| {
+            if scratch.len() <= SAFE_PAYLOAD {
+                return transport.send(now, to, route, scratch);
+            }
+            let message = Bytes::from(std::mem::take(scratch));
+            to.iter().for_each(|id| bulk.send(now, transport.timing, *id, &message));
+        });
+    }
+
+    /// `send` finds the encoded message in `scratch`.
+    fn send_by(&mut self, to: &[NodeId], message: Message<P>, send: impl FnOnce(&mut Self, &[NodeId])) {
         if to.is_empty() {
             return;
         }
@@ -43,7 +72,7 @@ impl<P: Policy> Network<P> {
         let remote = others.as_deref().unwrap_or(to);
         if !remote.is_empty() {
             self.encode(&message);
-            self.transport.send(now, remote, route, &self.scratch);
+            send(self, remote);
             self.scratch.clear();
             self.scratch.shrink_to(4096);
         }
@@ -65,7 +94,7 @@ impl<P: Policy> Network<P> {
         self.to_self.pop_front()
     }
 
-    /// Refills `transmit` with group messages; false if there are none.
+    /// Refills `transmit` with long messages or group messages; false if there are none.
     pub fn poll_batch(
         &mut self,
         now: BootTime,
@@ -74,7 +103,10 @@ impl<P: Policy> Network<P> {
         order: &mut Order,
         transmit: &mut Transmit,
     ) -> bool {
-        while !self.batch.to.is_empty() || order.poll_transmit(now, &mut self.batch) {
+        while !self.batch.to.is_empty()
+            || self.bulk.poll_transmit(now, &mut self.batch)
+            || order.poll_transmit(now, &mut self.batch)
+        {
             // The group also reaches those whom the batch is not for, so it pays only if they are few.
             let broad = 2 * self.batch.to.len() > view.size();
             let by_multicast = |id: NodeId| broad && peers.is(id, |peer| peer.hears_multicast);
@@ -98,6 +130,12 @@ impl<P: Policy> Network<P> {
         let others = view.ring.members.iter().filter(|member| member.id != self.me);
         others.for_each(|&Member { id, incarnation, .. }| self.transport.vouch(id, incarnation));
         self.transport.counters.rings += 1;
+        self.bulk = Bulk::new(view.ring.clone());
+    }
+
+    pub fn free_idle_buffers(&mut self, now: BootTime) {
+        self.transport.free_idle_chunks(now);
+        self.bulk.forget_delivered(now, self.transport.timing);
     }
 
     pub fn forget_strangers(&mut self, now: BootTime, view: &View, peers: &mut Peers<P::VoterState>) {

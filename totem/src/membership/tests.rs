@@ -47,6 +47,7 @@ pub fn status(ring: RingId, in_quorate_ring: bool) -> PeerStatus<Votes> {
         witness: false,
         voter_state: Votes(1),
         unreached: Vec::new(),
+        distance_ms: None,
     }
 }
 

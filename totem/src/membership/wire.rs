@@ -22,6 +22,9 @@ pub struct Score {
     pub members: u16,
     #[n(4)]
     pub keeps_leader: bool,
+    /// No member is clearly nearer to most of the ring.
+    #[n(7)]
+    pub near: bool,
     /// How many others the candidate represents already.
     #[n(5)]
     pub incumbent: u16,
@@ -32,7 +35,16 @@ pub struct Score {
 impl Score {
     pub fn lowest(me: NodeId) -> Self {
         let candidate = Reverse(me);
-        Self { passes: false, votes: 0, healthy: false, members: 0, keeps_leader: false, incumbent: 0, candidate }
+        Self {
+            passes: false,
+            votes: 0,
+            healthy: false,
+            members: 0,
+            keeps_leader: false,
+            near: false,
+            incumbent: 0,
+            candidate,
+        }
     }
 }
 
@@ -63,6 +75,9 @@ pub struct PeerStatus<C> {
     /// Nodes that do not answer it.
     #[cbor(n(9), skip_if = "codec::is_default")]
     pub unreached: Vec<NodeId>,
+    /// The least round trip within which it reaches a majority of its ring.
+    #[n(10)]
+    pub distance_ms: Option<u16>,
 }
 
 #[derive(Clone, Debug, Encode, Decode)]
@@ -95,6 +110,9 @@ pub struct Token {
     pub cuts: Vec<Cut>,
     #[cbor(n(10), skip_if = "codec::is_default")]
     pub sick_disks: Bitmap,
+    /// A member that is to take over, since it is clearly nearer to most of the ring.
+    #[n(11)]
+    pub successor: Option<NodeId>,
 }
 
 #[derive(Clone, Debug, Encode, Decode)]

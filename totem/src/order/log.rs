@@ -5,9 +5,9 @@ use std::collections::BTreeMap;
 
 use bytes::{Buf, BufMut};
 
-use super::buffer::StreamBuffer;
 use super::record::{Excerpt, HELLO_LEN, Hello, Record};
 use crate::NodeId;
+use crate::stream::StreamBuffer;
 
 /// The sender's id, or zero for the plan, and the length.
 pub const RUN_HEAD: usize = 8;

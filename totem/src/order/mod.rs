@@ -4,19 +4,12 @@
 //! are addressed by byte, so packing, chunking, repair and a change of packet size are all one mechanism, and a batch
 //! of messages travels as shared slices that nothing here looks into.
 
-mod buffer;
 mod groups;
-mod inbound;
 mod log;
-mod outbound;
-mod pace;
 mod record;
 mod recovery;
 mod sequencer;
-mod size;
-mod streams;
 mod traffic;
-mod wire;
 
 use std::collections::BTreeMap;
 use std::mem;
@@ -31,13 +24,13 @@ pub use record::{ClientId, Reason};
 use record::{GroupMember, Hello, Note, Record};
 use recovery::{PastRing, Recovery};
 use traffic::RingTraffic;
-pub use wire::DatagramBatch;
 
+use crate::stream::{DatagramBatch, MAX_UNREAD};
 use crate::timing::Timing;
 use crate::{BootTime, NodeId, Ring};
 
 /// The most of the log that may be missing on any member.
-const LOG_LIMIT: u64 = 8 << 20;
+const LOG_LIMIT: u64 = MAX_UNREAD / 2;
 /// How many joins and the like may wait out a ring change before new clients must.
 const MAX_WAITING: usize = 4096;
 

@@ -3,9 +3,8 @@
 use bytes::{Buf, BufMut, Bytes};
 use minicbor::{Decode, Encode};
 
-use super::buffer::StreamBuffer;
-use super::wire::RingTag;
 use crate::codec;
+use crate::stream::{RingTag, StreamBuffer};
 
 pub const HELLO_LEN: usize = 32;
 /// The kind, the body's length, and a client or an offset.

@@ -11,11 +11,10 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use super::buffer::StreamBuffer;
 use super::groups::Groups;
 use super::log::{Entry, Log};
 use super::record::{ClientId, Excerpt, GroupMember, Hello, Holding, Note, Record};
-use super::wire::RingTag;
+use crate::stream::{RingTag, StreamBuffer};
 use crate::{NodeId, Ring};
 
 /// What is kept of a ring after the next has been installed.

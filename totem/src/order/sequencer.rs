@@ -2,10 +2,9 @@
 //! take it up.
 
 use super::LOG_LIMIT;
-use super::buffer::StreamBuffer;
 use super::log::{Log, RUN_HEAD};
 use super::record::{HELLO_LEN, Hello};
-use super::streams::{PeerStream, PeerStreams};
+use crate::stream::{PeerStream, PeerStreams, StreamBuffer};
 use crate::timing::Timing;
 use crate::{BootTime, NodeId};
 

@@ -3,15 +3,11 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use super::buffer::StreamBuffer;
 use super::log::Log;
-use super::outbound::PathState;
-use super::pace::Limits;
 use super::record::Hello;
 use super::recovery::PastRing;
 use super::sequencer::Sequencer;
-use super::streams::{PeerStream, PeerStreams, Source};
-use super::wire::{DatagramBatch, Packet, RingTag};
+use crate::stream::{DatagramBatch, Limits, Packet, PathState, PeerStream, PeerStreams, RingTag, Source, StreamBuffer};
 use crate::timing::Timing;
 use crate::{BootTime, Incarnation, Member, NodeId, Ring};
 

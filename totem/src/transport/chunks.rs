@@ -1,4 +1,5 @@
-//! Control messages that exceed a packet. The receiver pulls them a window at a time.
+//! Membership's messages that exceed a packet, and so cannot wait for a ring's streams. The receiver pulls
+//! them a window at a time.
 //!
 //! There is no timer here. A message is named by its content, so the resend that its sender makes anyway takes the
 //! transfer up where it stalled.
@@ -15,9 +16,9 @@ const PIECE: usize = SAFE_PAYLOAD - 32;
 /// Pieces for each round trip: at first, and at most. The receiver doubles it while none is lost.
 const FIRST_WINDOW: usize = 32;
 const MAX_WINDOW: usize = 256;
-/// Above a record with all the attributes that it may hold.
-pub const MAX_CONTROL_MESSAGE: usize = 40 << 20;
-const MAX_BYTES_EACH_WAY: usize = 2 * MAX_CONTROL_MESSAGE;
+/// Above the rules of the largest cluster, during a change.
+const MAX_CONTROL_MESSAGE: usize = 12 << 20;
+const MAX_BYTES_EACH_WAY: usize = 4 * MAX_CONTROL_MESSAGE;
 const MAX_OUTGOING: usize = 64;
 /// Every peer may send at once. Transfers that displaced each other would ask for their pieces again without end.
 const MAX_INCOMING: usize = 2 * MAX_NODES;

@@ -43,8 +43,6 @@ pub enum Route {
 pub struct Contact {
     pub paths: Vec<Path>,
     pub session: Option<Session>,
-    /// When it last asked for more of a long message.
-    pub pulled_at: BootTime,
     challenge: Option<Challenge>,
     retired: Vec<Incarnation>,
     /// The last packet in its name that was ignored for a cause that an operator can fix.
@@ -194,10 +192,7 @@ impl Transport {
         match self.chunks.handle(origin.node, codec::decode(payload).ok()?) {
             Progress::Nothing => {}
             Progress::Ask(need) => self.send_chunk(now, origin.node, Route::Link(origin.link), &need),
-            Progress::Send(pieces) => {
-                self.contacts.get_mut(&origin.node)?.pulled_at = now;
-                self.send_pieces(now, origin.node, Route::Link(origin.link), &pieces);
-            }
+            Progress::Send(pieces) => self.send_pieces(now, origin.node, Route::Link(origin.link), &pieces),
             Progress::Whole(message) => return Some(message),
         }
         None

@@ -4,7 +4,6 @@ use std::cell::{Cell, RefCell};
 use std::collections::HashMap;
 use std::io;
 use std::os::fd::AsRawFd;
-use std::rc::Rc;
 
 use nix::errno::Errno;
 use nix::libc;
@@ -68,25 +67,17 @@ fn supplementary_groups(stream: &UnixStream) -> io::Result<Vec<u32>> {
     }
 }
 
-/// What one user's connections hold.
-#[derive(Default)]
-pub struct Account {
-    clients: Cell<u64>,
-    /// Bytes of answers that they have yet to read.
-    pub unread: Cell<usize>,
-}
-
 pub struct Accounts {
     capacity: u64,
     clients: Cell<u64>,
-    users: RefCell<HashMap<u32, Rc<Account>>>,
+    /// The clients of each user.
+    users: RefCell<HashMap<u32, u64>>,
 }
 
 /// One connection's place among the clients.
 pub struct Admission<'a> {
     accounts: &'a Accounts,
     uid: u32,
-    pub account: Rc<Account>,
 }
 
 impl Accounts {
@@ -104,26 +95,25 @@ impl Accounts {
     /// One user leaves room for the others, and all of them leave room for root.
     pub fn admit(&self, peer: &Peer) -> Result<Admission<'_>, Refusal> {
         let mut users = self.users.borrow_mut();
-        let own = users.get(&peer.uid).map_or(0, |account| account.clients.get());
+        let own = users.get(&peer.uid).copied().unwrap_or(0);
         let (for_one, for_all) =
             if peer.owner { (self.capacity, self.capacity) } else { (self.capacity * 3 / 4, self.capacity * 7 / 8) };
         if own >= for_one || self.clients.get() >= for_all {
             let all = self.clients.get();
             return Err(RefusalKind::Busy.because(format!("too many clients: {all}, of which {own} are this user's")));
         }
-        let account = users.entry(peer.uid).or_default().clone();
-        account.clients.set(own + 1);
+        users.insert(peer.uid, own + 1);
         self.clients.update(|clients| clients + 1);
-        Ok(Admission { accounts: self, uid: peer.uid, account })
+        Ok(Admission { accounts: self, uid: peer.uid })
     }
 }
 
 impl Drop for Admission<'_> {
     fn drop(&mut self) {
         self.accounts.clients.update(|clients| clients - 1);
-        self.account.clients.update(|clients| clients - 1);
-        if self.account.clients.get() == 0 {
-            self.accounts.users.borrow_mut().remove(&self.uid);
+        let mut users = self.accounts.users.borrow_mut();
+        if let Some(others @ 1..) = users.remove(&self.uid).map(|clients| clients - 1) {
+            users.insert(self.uid, others);
         }
     }
 }

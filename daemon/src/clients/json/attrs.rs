@@ -1,11 +1,16 @@
 //! Requests about attributes.
 
-use quorum::{AttrWrite, Condition, Reply, Request};
-use quorumd_ipc::{self as ipc, Found, Listing, RefusalKind, Written};
+use quorum::{AttrWrite, Attrs, Condition, Reply, Request};
+use quorumd_ipc::{self as ipc, Found, RefusalKind, Written};
 
 use crate::clients::answer::Refused;
 use crate::handle::NodeHandle;
 use crate::view;
+
+/// A key or prefix that is too long matches nothing, and so does its start, which is all that a waiting request keeps.
+pub fn bounded(key: String) -> String {
+    key[..key.ceil_char_boundary(quorum::MAX_ATTR_KEY + 1)].to_owned()
+}
 
 pub async fn get(handle: &NodeHandle, key: String, stale: bool) -> Result<Found, Refused> {
     let Reply::Attr(attr) = handle.request(Request::Get { key: key.clone(), stale }).await? else {
@@ -14,22 +19,21 @@ pub async fn get(handle: &NodeHandle, key: String, stale: bool) -> Result<Found,
     Ok(Found { attr: attr.map(|attr| view::attr(key, &attr)) })
 }
 
-pub async fn list(handle: &NodeHandle, prefix: &str, stale: bool) -> Result<Listing, Refused> {
+pub async fn list(handle: &NodeHandle, stale: bool) -> Result<Attrs, Refused> {
     let Reply::Attrs(attrs) = handle.request(Request::List { stale }).await? else {
         return Err(Refused::unexpected_reply());
     };
-    let wanted = attrs.range(prefix.to_owned()..).take_while(|(key, _)| key.starts_with(prefix));
-    Ok(Listing { attrs: wanted.map(|(key, attr)| view::attr(key.clone(), attr)).collect() })
+    Ok(attrs)
 }
 
 /// Also gives the revision up to which the listing covers every change.
-pub async fn list_for_watch(handle: &NodeHandle, prefix: &str) -> Result<(Listing, u64), Refused> {
-    match list(handle, prefix, false).await {
+pub async fn list_for_watch(handle: &NodeHandle, prefix: &str) -> Result<(Attrs, u64), Refused> {
+    match list(handle, false).await {
         // A stale copy may hold a write that is never committed, which a change with a lower revision then undoes.
-        Err(Refused(refusal)) if refusal.kind == RefusalKind::NoQuorum => Ok((list(handle, prefix, true).await?, 0)),
-        listing => listing.map(|listing| {
-            let newest = listing.attrs.iter().map(|attr| attr.revision).max();
-            (listing, newest.unwrap_or(0))
+        Err(Refused(refusal)) if refusal.kind == RefusalKind::NoQuorum => Ok((list(handle, true).await?, 0)),
+        listing => listing.map(|attrs| {
+            let newest = attrs.with_prefix(prefix).map(|attr| attr.revision()).max();
+            (attrs, newest.unwrap_or(0))
         }),
     }
 }

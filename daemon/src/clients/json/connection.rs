@@ -11,6 +11,7 @@ use tokio::net::UnixStream;
 use tokio::sync::SemaphorePermit;
 
 use super::access::Peer;
+use super::feed::{self, Feed};
 use super::holders::Holder;
 use super::hub::{Subscription, Topic};
 use super::inbox::Inbox;
@@ -26,11 +27,11 @@ use crate::view;
 const MAX_GUEST_LINE: usize = 16 << 10;
 
 struct Connection<'a> {
-    server: &'a Server,
+    server: &'a Rc<Server>,
     peer: Rc<Peer>,
     outbox: Rc<Outbox>,
     status_watch: Option<Subscription<'a>>,
-    attr_watch: Option<Subscription<'a>>,
+    attr_watch: Option<(Subscription<'a>, Feed)>,
     page_sent: bool,
     /// The protocol thread, or the client itself, has taken the socket over.
     handed_over: bool,
@@ -39,11 +40,11 @@ struct Connection<'a> {
 }
 
 pub async fn serve(server: Rc<Server>, stream: UnixStream, peer: Peer) {
-    let admission = match server.accounts.admit(&peer) {
+    let outbox = Rc::new(Outbox::new(stream, server.budget.share(peer.uid)));
+    let _admission = match server.accounts.admit(&peer) {
         Ok(admission) => admission,
-        Err(refusal) => return Outbox::new(stream, Rc::default()).close_because(&refusal),
+        Err(refusal) => return outbox.close_because(&refusal),
     };
-    let outbox = Rc::new(Outbox::new(stream, admission.account.clone()));
     let mut connection = Connection {
         server: &server,
         peer: Rc::new(peer),
@@ -57,6 +58,7 @@ pub async fn serve(server: Rc<Server>, stream: UnixStream, peer: Peer) {
     };
     tokio::select! {
         biased;
+        refusal = outbox.share.revoked() => outbox.close_because(&refusal),
         () = connection.run() => {}
         () = outbox.pump() => {}
     }
@@ -68,7 +70,7 @@ impl<'a> Connection<'a> {
         while !self.handed_over {
             self.outbox.has_room().await;
             let max_line = if self.level() > Level::Guest { MAX_LINE } else { MAX_GUEST_LINE };
-            let result = match inbox.next(&self.outbox.stream, max_line).await {
+            let result = match inbox.next(&self.outbox.stream, &self.outbox.share, max_line).await {
                 // Boxed, so that an idle connection does not hold room for it.
                 Some(Ok(request)) => Box::pin(self.handle(request)).await,
                 Some(Err(refusal)) => Err(refusal.into()),
@@ -111,7 +113,7 @@ impl<'a> Connection<'a> {
     }
 
     async fn handle(&mut self, request: Request) -> Result<(), Refused> {
-        let Server { handle, hub, config, .. } = self.server;
+        let Server { handle, hub, config, .. } = &**self.server;
         let _turn = self.admit(&request).await?;
         match request {
             Request::Status => {
@@ -146,27 +148,18 @@ impl<'a> Connection<'a> {
                 self.answer(&Done { changes: Vec::new() });
             }
             Request::OkToStop { nodes } => self.answer(&changes::ok_to_stop(handle, &nodes).await?),
-            Request::AttrGet { key, stale } => self.answer(&attrs::get(handle, key, stale).await?),
-            Request::AttrList { prefix, stale } => self.answer(&attrs::list(handle, &prefix, stale).await?),
+            Request::AttrGet { key, stale } => self.answer(&attrs::get(handle, attrs::bounded(key), stale).await?),
+            Request::AttrList { prefix, stale } => {
+                let prefix = attrs::bounded(prefix);
+                feed::send_listing(self.server, &self.outbox, &attrs::list(handle, stale).await?, &prefix).await;
+            }
             Request::AttrSet { key, value, only_if } => {
                 self.answer(&attrs::write(handle, key, Some(value), only_if).await?);
             }
             Request::AttrDel { key, only_if } => {
                 self.answer(&attrs::write(handle, key, None, only_if).await?);
             }
-            Request::AttrWatch { prefix } => {
-                self.attr_watch = None;
-                hub.catch_up().await;
-                let watch = hub.subscribe(
-                    &self.outbox,
-                    Topic::Attrs { prefix: prefix.clone(), peer: self.peer.clone(), held: Some(Vec::new()) },
-                );
-                let (listing, known_up_to) = attrs::list_for_watch(handle, &prefix).await?;
-                hub.catch_up().await;
-                self.answer(&listing);
-                watch.release_after(known_up_to);
-                self.attr_watch = Some(watch);
-            }
+            Request::AttrWatch { prefix } => self.watch_attrs(attrs::bounded(prefix)).await?,
             Request::Corosync { call } => {
                 let (level, client) = (self.level(), &mut self.library_client);
                 self.handed_over = !corosync::serve(self.server, &self.outbox, call, level, client).await?;
@@ -193,6 +186,21 @@ impl<'a> Connection<'a> {
         Ok(())
     }
 
+    async fn watch_attrs(&mut self, prefix: String) -> Result<(), Refused> {
+        let Server { handle, hub, attr_log, .. } = &**self.server;
+        self.outbox.is_sent().await;
+        self.attr_watch = None;
+        hub.catch_up().await;
+        let (subscription, mut cursor) = (hub.subscribe(&self.outbox, Topic::Attrs), attr_log.follow(prefix.clone()));
+        let (attrs, known_up_to) = attrs::list_for_watch(handle, &prefix).await?;
+        hub.catch_up().await;
+        cursor.skip_up_to(known_up_to);
+        feed::send_listing(self.server, &self.outbox, &attrs, &prefix).await;
+        let feed = Feed::start(self.server.clone(), self.peer.clone(), self.outbox.clone(), cursor);
+        self.attr_watch = Some((subscription, feed));
+        Ok(())
+    }
+
     async fn order(&self, order: Order) -> Result<(), Refused> {
         self.server.config_watcher.catch_up().await;
         self.answer(&changes::done(self.server.handle.request(order).await)?);
@@ -204,6 +212,7 @@ impl<'a> Connection<'a> {
         let stream = self.outbox.stream.as_fd().try_clone_to_owned();
         let stream =
             stream.map_err(|error| RefusalKind::Busy.because(format!("cannot serve another member: {error}")))?;
+        self.outbox.is_sent().await;
         (self.status_watch, self.attr_watch, self.handed_over) = (None, None, true);
         let (status, now) = handle.status();
         self.answer(&view::status(&status, now));

@@ -33,7 +33,7 @@ pub async fn serve<'a>(
         }
         Call::Listen => {
             let sink = outbox.clone();
-            let listening = server.corosync.listen(level, move |notice| sink.share(&line(notice)));
+            let listening = server.corosync.listen(level, move |notice| sink.answer(line(notice)));
             outbox.answer(line(&Answer { ok: listening.number }));
             outbox.linger();
             std::future::pending().await

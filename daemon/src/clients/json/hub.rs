@@ -1,52 +1,46 @@
-//! Passes each change on to the watchers. A line is made once, however many get it.
+//! Passes each change of the status on to its watchers at once, and those of attributes to their log.
 
 use std::cell::{Cell, LazyCell, RefCell};
 use std::collections::BTreeMap;
 use std::future::poll_fn;
 use std::rc::Rc;
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
-use bytes::Bytes;
 use quorum::{Lease, Status};
 use quorumd_ipc::{Farewell, RefusalKind};
 use tokio::sync::mpsc;
 use totem::BootTime;
 
-use super::access::Peer;
+use super::attr_log::AttrLog;
 use super::outbox::Outbox;
 use crate::clients::answer::line;
-use crate::clients::level::Level;
-use crate::handle::{AttrChange, Change, NodeHandle};
+use crate::handle::{Change, NodeHandle};
 use crate::view;
+
+/// How long the daemon's exit waits for watchers to get the last changes.
+const LAST_CHANGES: Duration = Duration::from_millis(20);
 
 pub struct Hub {
     handle: NodeHandle,
     changes: RefCell<mpsc::Receiver<Change>>,
     /// The state after the last change that was passed on.
     latest: RefCell<Arc<Status>>,
-    watchers: RefCell<BTreeMap<u64, Watcher>>,
+    watchers: RefCell<BTreeMap<(Topic, u64), Rc<Outbox>>>,
     next_watcher: Cell<u64>,
 }
 
-struct Watcher {
-    outbox: Rc<Outbox>,
-    topic: Topic,
-}
-
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Topic {
     Status,
-    /// Until its listing is sent, changes are `held`, each with its revision.
-    Attrs {
-        prefix: String,
-        peer: Rc<Peer>,
-        held: Option<Vec<(u64, Bytes)>>,
-    },
+    /// The hub tells such a watcher only that its watch has ended.
+    Attrs,
 }
 
 /// A watch, which ends on drop.
 pub struct Subscription<'a> {
     hub: &'a Hub,
-    watcher: u64,
+    watcher: (Topic, u64),
 }
 
 impl Hub {
@@ -56,7 +50,7 @@ impl Hub {
     }
 
     /// Returns when the protocol thread has ended.
-    pub async fn run(&self, observe: impl Fn(&Change), level: impl Fn(&Peer) -> Level) {
+    pub async fn run(&self, attr_log: &AttrLog, observe: impl Fn(&Change)) {
         while let Some(change) = poll_fn(|context| self.changes.borrow_mut().poll_recv(context)).await {
             observe(&change);
             match change {
@@ -65,50 +59,24 @@ impl Hub {
                         let (status, now) = self.as_of_now(&status);
                         line(&view::change(&status, now, &joined, &left))
                     });
-                    for watcher in self.watchers.borrow().values() {
-                        if matches!(watcher.topic, Topic::Status) {
-                            watcher.outbox.share(&change);
-                        }
-                    }
+                    self.watchers.borrow().range(..(Topic::Attrs, 0)).for_each(|(_, outbox)| outbox.send(&change));
                     self.latest.replace(status.clone());
                 }
-                Change::Attrs(changes) => {
-                    self.end_forbidden_watches(&level);
-                    changes.iter().for_each(|change| self.tell_attr(change));
-                }
+                Change::Attrs(changes) => attr_log.append(changes),
                 Change::Settings(_) | Change::Note { .. } => {}
                 Change::Missed => {
                     let why = RefusalKind::TooSlow.because("changes came faster than they could be told; watch anew");
-                    self.watchers.take().values().for_each(|watcher| watcher.outbox.close_because(&why));
+                    self.watchers.take().values().for_each(|outbox| outbox.close_because(&why));
                     self.latest.replace(Arc::new(self.handle.status().0));
                 }
                 Change::Exit(exit) => {
+                    let began = Instant::now();
+                    while !attr_log.is_read_by_all() && began.elapsed() < LAST_CHANGES {
+                        tokio::task::yield_now().await;
+                    }
                     let farewell = line(&Farewell { exit: view::exit(exit) });
-                    return self.watchers.take().values().for_each(|watcher| watcher.outbox.share(&farewell));
+                    return self.watchers.take().values().for_each(|outbox| outbox.send(&farewell));
                 }
-            }
-        }
-    }
-
-    /// A reload may have taken a watcher's rights away.
-    fn end_forbidden_watches(&self, level: impl Fn(&Peer) -> Level) {
-        self.watchers.borrow_mut().retain(|_, Watcher { outbox, topic }| match topic {
-            Topic::Attrs { peer, .. } => {
-                level(peer).check(Level::Program, peer.uid).inspect_err(|why| outbox.close_because(why)).is_ok()
-            }
-            Topic::Status => true,
-        });
-    }
-
-    fn tell_attr(&self, change: &AttrChange) {
-        let text = LazyCell::new(|| line(&view::attr_change(change)));
-        for Watcher { outbox, topic } in self.watchers.borrow_mut().values_mut() {
-            match topic {
-                Topic::Attrs { prefix, held, .. } if change.key.starts_with(prefix.as_str()) => match held {
-                    Some(held) => held.push((change.revision, Bytes::clone(&text))),
-                    None => outbox.share(&text),
-                },
-                Topic::Attrs { .. } | Topic::Status => {}
             }
         }
     }
@@ -137,21 +105,9 @@ impl Hub {
     }
 
     pub fn subscribe(&self, outbox: &Rc<Outbox>, topic: Topic) -> Subscription<'_> {
-        let watcher = self.next_watcher.replace(self.next_watcher.get() + 1);
-        self.watchers.borrow_mut().insert(watcher, Watcher { outbox: outbox.clone(), topic });
+        let watcher = (topic, self.next_watcher.replace(self.next_watcher.get() + 1));
+        self.watchers.borrow_mut().insert(watcher, outbox.clone());
         Subscription { hub: self, watcher }
-    }
-}
-
-impl Subscription<'_> {
-    /// Sends the held changes that came after `revision`, and all others as they come.
-    pub fn release_after(&self, revision: u64) {
-        if let Some(Watcher { outbox, topic: Topic::Attrs { held, .. } }) =
-            self.hub.watchers.borrow_mut().get_mut(&self.watcher)
-        {
-            let later = held.take().into_iter().flatten().filter(|(change, _)| *change > revision);
-            later.for_each(|(_, line)| outbox.share(&line));
-        }
     }
 }
 

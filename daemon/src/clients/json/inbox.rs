@@ -8,8 +8,11 @@ use socket2::SockRef;
 use tokio::io::Interest;
 use tokio::net::UnixStream;
 
+use super::budget::Share;
+
 /// An error may quote the request, so it is cut to this many characters.
 const MAX_QUOTE: usize = 400;
+const CHUNK: usize = 16 << 10;
 
 /// It holds no memory between requests.
 #[derive(Default)]
@@ -17,6 +20,8 @@ pub struct Inbox {
     received: BytesMut,
     /// This much of `received` holds no newline.
     searched: usize,
+    /// This much of it counts against the budget.
+    charged: usize,
     /// The rest of a line that was too long is being dropped.
     skipping: bool,
     ended: bool,
@@ -24,7 +29,12 @@ pub struct Inbox {
 
 impl Inbox {
     /// `None` once the client sends no more.
-    pub async fn next(&mut self, stream: &UnixStream, max_line: usize) -> Option<Result<Request, Refusal>> {
+    pub async fn next(
+        &mut self,
+        stream: &UnixStream,
+        share: &Share,
+        max_line: usize,
+    ) -> Option<Result<Request, Refusal>> {
         loop {
             // A client that never pauses must not keep the thread.
             tokio::task::coop::consume_budget().await;
@@ -33,6 +43,7 @@ impl Inbox {
             let whole = newline.is_some() || (self.ended && length > 0);
             if whole || length > max_line {
                 let line = self.take(length);
+                self.charge(share);
                 if std::mem::replace(&mut self.skipping, !whole) {
                     continue;
                 }
@@ -46,18 +57,28 @@ impl Inbox {
                 return None;
             }
             self.searched = length;
+            self.charge(share);
             stream.readable().await.ok()?;
             self.receive(stream);
         }
     }
 
+    fn charge(&mut self, share: &Share) {
+        share.resize(std::mem::replace(&mut self.charged, self.received.len()), self.received.len());
+    }
+
     fn take(&mut self, length: usize) -> BytesMut {
         self.searched = 0;
-        if length == self.received.len() { std::mem::take(&mut self.received) } else { self.received.split_to(length) }
+        if length > CHUNK || length == self.received.len() {
+            // The rest would keep all of a long line's memory.
+            let rest = self.received.split_off(length);
+            return std::mem::replace(&mut self.received, rest[..].into());
+        }
+        self.received.split_to(length)
     }
 
     fn receive(&mut self, stream: &UnixStream) {
-        let mut chunk = [0; 16 << 10];
+        let mut chunk = [0; CHUNK];
         let result = stream.try_io(Interest::READABLE, || -> io::Result<()> {
             let length = (&*SockRef::from(stream)).read(&mut chunk)?;
             self.received.extend_from_slice(&chunk[..length]);

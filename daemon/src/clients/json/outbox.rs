@@ -4,7 +4,6 @@ use std::cell::{Cell, RefCell};
 use std::collections::VecDeque;
 use std::io::{self, ErrorKind, IoSlice};
 use std::os::fd::{AsRawFd, BorrowedFd};
-use std::rc::Rc;
 use std::time::Duration;
 
 use bytes::{Buf, Bytes};
@@ -16,24 +15,21 @@ use tokio::net::UnixStream;
 use tokio::sync::Notify;
 use tokio::time::Instant;
 
-use super::access::Account;
+use super::budget::Share;
 use crate::clients::answer::line;
 
-/// A client is dropped when its socket has been full for this long,
+/// A client is dropped when its socket has been full for this long.
 const PATIENCE: Duration = Duration::from_secs(5);
-/// or when this much waits for it. Changes are shared between watchers, and a node's return may bring all attributes.
-const MAX_BACKLOG: usize = 4 * quorum::MAX_ATTR_TOTAL;
 /// No request is taken from a client while this much waits for it.
 const PAUSE_BACKLOG: usize = 256 << 10;
-/// A user with this many bytes of unread answers loses each connection that would add to them.
-const MAX_UNREAD: usize = 64 << 20;
 
 pub struct Outbox {
     pub stream: UnixStream,
-    account: Rc<Account>,
-    /// Each line, and how much it counts against the account.
-    queue: RefCell<VecDeque<(Bytes, usize)>>,
+    pub share: Share,
+    queue: RefCell<VecDeque<Bytes>>,
     backlog: Cell<usize>,
+    /// Set while a line is being sent in parts: the lines that wait for its end.
+    deferred: RefCell<Option<Vec<Bytes>>>,
     last_progress: Cell<Instant>,
     broken: Cell<bool>,
     /// The client sends no more, so only the writing side can see it go.
@@ -43,10 +39,11 @@ pub struct Outbox {
 }
 
 impl Outbox {
-    pub fn new(stream: UnixStream, account: Rc<Account>) -> Self {
+    pub fn new(stream: UnixStream, share: Share) -> Self {
         Self {
             stream,
-            account,
+            share,
+            deferred: RefCell::default(),
             queue: RefCell::default(),
             backlog: Cell::new(0),
             last_progress: Cell::new(Instant::now()),
@@ -57,15 +54,53 @@ impl Outbox {
         }
     }
 
-    /// Sends a line that is for this client alone.
     pub fn answer(&self, line: Bytes) {
-        let charge = line.len();
-        self.push(line, charge);
+        match &mut *self.deferred.borrow_mut() {
+            Some(deferred) => {
+                self.share.resize(0, line.len());
+                deferred.push(line);
+            }
+            None => self.push(line),
+        }
     }
 
     /// Sends a line that other clients get too.
-    pub fn share(&self, line: &Bytes) {
-        self.push(line.clone(), 0);
+    pub fn send(&self, line: &Bytes) {
+        self.answer(line.clone());
+    }
+
+    /// Sends part of a line. Other lines wait for the part that ends it.
+    pub fn answer_part(&self, part: Bytes) {
+        let ends_line = part.ends_with(b"\n");
+        self.push(part);
+        if !ends_line {
+            self.deferred.borrow_mut().get_or_insert_default();
+        } else if let Some(deferred) = self.deferred.take() {
+            self.share.resize(deferred.iter().map(Bytes::len).sum(), 0);
+            deferred.into_iter().for_each(|line| self.answer(line));
+            self.room.notify_waiters();
+        }
+    }
+
+    /// While it is idle: sends as many lines as the socket has room for, and queues the next. Returns how many it took.
+    pub fn offer<'a>(&self, lines: impl Iterator<Item = &'a Bytes> + Clone) -> usize {
+        let mut all = Bytes::from(Vec::from_iter(lines.clone().map(|line| &line[..])).concat());
+        let length = all.len();
+        self.write(&mut all);
+        let (mut sent, mut taken) = (length - all.len(), 0);
+        for line in lines {
+            taken += 1;
+            if sent < line.len() {
+                self.push(line.slice(sent..));
+                break;
+            }
+            sent -= line.len();
+        }
+        taken
+    }
+
+    pub fn is_idle(&self) -> bool {
+        self.backlog.get() == 0 && self.deferred.borrow().is_none() && !self.broken.get()
     }
 
     /// Sends a line with a descriptor. The queue must be empty; false if the socket is full all the same.
@@ -76,7 +111,7 @@ impl Outbox {
         sent.map(|sent| self.answer(line.slice(sent..))).is_ok()
     }
 
-    fn push(&self, mut line: Bytes, charge: usize) {
+    fn push(&self, mut line: Bytes) {
         if self.broken.get() {
             return;
         }
@@ -87,12 +122,9 @@ impl Outbox {
             self.last_progress.set(Instant::now());
             self.work.notify_one();
         }
-        if self.backlog.get() > MAX_BACKLOG || (charge > 0 && self.account.unread.get() > MAX_UNREAD) {
-            return self.close();
-        }
         self.backlog.update(|backlog| backlog + line.len());
-        self.account.unread.update(|unread| unread + charge);
-        self.queue.borrow_mut().push_back((line, charge));
+        self.share.resize(0, line.len());
+        self.queue.borrow_mut().push_back(line);
     }
 
     /// Takes from `line` what the socket accepts; true if that was all.
@@ -113,28 +145,31 @@ impl Outbox {
     fn flush(&self) {
         let mut queue = self.queue.borrow_mut();
         let before = self.backlog.get();
-        while let Some((line, charge)) = queue.front_mut() {
+        while let Some(line) = queue.front_mut() {
             let length = line.len();
             let whole = self.write(line);
             self.backlog.update(|backlog| backlog - (length - line.len()));
             if !whole {
                 break;
             }
-            self.account.unread.update(|unread| unread - *charge);
             queue.pop_front();
         }
         if queue.is_empty() {
             queue.shrink_to_fit();
         }
         if self.backlog.get() < before {
+            self.share.resize(before, self.backlog.get());
             self.last_progress.set(Instant::now());
-            self.room.notify_one();
+            self.room.notify_waiters();
         }
     }
 
     /// Ends the connection, with a last word if the socket has room for it.
     pub fn close_because(&self, refusal: &Refusal) {
-        self.answer(line(refusal));
+        if self.deferred.take().is_some() {
+            self.push(Bytes::from_static(b"\n"));
+        }
+        self.push(line(refusal));
         self.close();
     }
 
@@ -148,8 +183,15 @@ impl Outbox {
         self.falls_to(PAUSE_BACKLOG).await;
     }
 
-    pub async fn is_sent(&self) {
+    /// Waits until the socket has taken all so far, which may end within a line.
+    pub async fn is_drained(&self) {
         self.falls_to(0).await;
+    }
+
+    pub async fn is_sent(&self) {
+        while !self.is_idle() {
+            self.room.notified().await;
+        }
     }
 
     async fn falls_to(&self, backlog: usize) {
@@ -189,12 +231,5 @@ impl Outbox {
                 }
             }
         }
-    }
-}
-
-impl Drop for Outbox {
-    fn drop(&mut self) {
-        let charged: usize = self.queue.get_mut().iter().map(|(_, charge)| charge).sum();
-        self.account.unread.update(|unread| unread - charged);
     }
 }

@@ -76,11 +76,8 @@ impl Recorder {
                 let lines = changes.iter().take(MAX_CHANGES).cloned().chain(rest);
                 lines.for_each(|text| self.record(HistoryEvent::Changed { text }));
             }
-            Event::Answer { .. }
-            | Event::Attr { .. }
-            | Event::Rejected { .. }
-            | Event::Notice { .. }
-            | Event::Exit(_) => {}
+            Event::Answer { .. } | Event::Attrs(_) | Event::Rejected { .. } | Event::Notice { .. } | Event::Exit(_) => {
+            }
         }
     }
 

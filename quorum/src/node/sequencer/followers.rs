@@ -13,8 +13,8 @@ use crate::rules::Rules;
 use crate::timing;
 use crate::version::RecordVersion;
 
-/// An update that its member has yet to apply. It is repeated as it is, so that a long one can be pulled to its end
-/// while the record moves on.
+/// An update that its member has yet to apply. It is repeated as it is, so that a long one can reach its end while
+/// the record moves on.
 #[derive(Clone)]
 struct PendingUpdate {
     message: Arc<RingMessage>,
@@ -57,6 +57,13 @@ impl Followers {
         (0..self.all.len()).all(|position| self.progress(position).is_some_and(|progress| test(position, progress)))
     }
 
+    /// The oldest version from which some member has yet to be sent the entries.
+    pub fn oldest_unsent(&self) -> Option<RecordVersion> {
+        let sent =
+            |it: &FollowerProgress| it.pending.as_ref().map(|it| it.to).or(it.reported.as_ref().map(|it| it.applied));
+        self.all.iter().filter_map(sent).min()
+    }
+
     /// Returns the report that this one replaces; `None` if this one is the older, and is dropped.
     pub fn record(&mut self, position: usize, progress: Progress) -> Option<Progress> {
         let follower = &mut self.all[position];
@@ -96,10 +103,10 @@ impl Followers {
                 });
                 PendingUpdate { message, from: has, to: version, since: now, resend_at: now }
             });
-            // A member that is pulling a long update is neither stuck nor in need of a resend.
-            let pulled_at = if now >= update.resend_at { totem.pulled_at(id) } else { BootTime(0) };
-            if pulled_at > update.since {
-                (update.since, update.resend_at) = (pulled_at, pulled_at + timing::update_pull_pause(timeout));
+            // A member that is receiving a long update is neither stuck nor in need of a resend.
+            let moved_at = if now >= update.resend_at { totem.transfer_moved_at(id) } else { BootTime(0) };
+            if moved_at > update.since {
+                (update.since, update.resend_at) = (moved_at, moved_at + timing::transfer_pause(timeout));
             }
             if now >= update.resend_at {
                 update.resend_at = now + timing::resend_update(timeout, now - update.since);

@@ -62,7 +62,7 @@ impl LeaseCheck {
             let check = RingMessage::Check { number: self.number, joint: Amendment::new(Some(rules), &joint()) };
             outbox.send_in_ring(view.ring().id, awaited, Route::AllLinks, check);
             let age = timing::lease_check_limit(timeout).saturating_sub(self.gives_up_at - now);
-            self.resend_at = now + timing::resend_lease_check(timeout, age);
+            self.resend_at = now + timing::resend_soon(timeout, age);
         }
         CheckResult::Pending
     }

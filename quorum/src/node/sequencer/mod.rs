@@ -23,7 +23,7 @@ use crate::host_file::{self, HostFile};
 use crate::message::{Batch, Edit, Progress, RingMessage};
 use crate::record::{LogEntry, Record};
 use crate::replica::Replica;
-use crate::rules::Rules;
+use crate::rules::{Rules, RulesData};
 use crate::tally::Tally;
 use crate::version::RecordVersion;
 use crate::voter_set::VoterSet;
@@ -53,16 +53,15 @@ pub enum Decision {
 enum State {
     /// Free to make the next entry.
     Idle,
-    /// A change of voters waits for every member to confirm that it would keep its lease.
-    Checking(Box<LeaseCheck>),
     /// A log entry is applied here, and not yet committed.
     Replicating { tally: Tally, scope: Scope },
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Scope {
-    /// The entry need not wait for witnesses.
-    Attributes,
+    /// The entry commits once members that pass the tally have it on disk.
+    Quorum,
+    /// It changes voters, options or keys, so every member must have applied it too.
     Cluster,
 }
 
@@ -72,7 +71,13 @@ pub struct Sequencer {
     followers: Followers,
     queue: BatchQueue,
     checkpoints: Checkpoints,
+    /// A change of voters that waits for every member to confirm that it would keep its lease. Writes go on meanwhile.
+    check: Option<Box<LeaseCheck>>,
     last_check: u64,
+    /// A change is due, and begins once every member has come this far. Writes go on meanwhile.
+    change_awaits: Option<RecordVersion>,
+    /// The last entry that may have brought some member other keys.
+    keys_as_of: RecordVersion,
     /// Why the edit that all members have was last refused, so that the log says it once.
     edit_refused: Option<Refusal>,
     /// The marks by which the record is to overrule a force on another side.
@@ -95,7 +100,10 @@ impl Sequencer {
             queue: BatchQueue::new(ring.members.len()),
             ring,
             checkpoints: Checkpoints::default(),
+            check: None,
             last_check: 0,
+            change_awaits: None,
+            keys_as_of: RecordVersion::default(),
             edit_refused: None,
             overruling: None,
             upkeep_at: now,
@@ -158,10 +166,6 @@ impl Sequencer {
         }
         let decision = match &mut self.state {
             State::Idle => self.next_entry(inputs, outbox),
-            State::Checking(check) => {
-                let result = check.tend(inputs, &self.followers, outbox);
-                self.conclude_check(inputs, result)
-            }
             State::Replicating { .. } => self.try_commit(inputs.replica.version()),
         };
         match decision {
@@ -191,7 +195,8 @@ impl Sequencer {
         // This ring passed without them, so they hold no lease.
         let gone = rules.departing.iter().any(|id| !ring.contains(*id));
         let rules = gone.then(|| rules.edited(|rules| rules.departing.retain(|id| ring.contains(*id))));
-        Some(self.begin_entry(inputs, LogEntry { rules, ..LogEntry::default() }, Scope::Cluster))
+        // Every member got the rules with the ring, so this entry need not wait for them all.
+        Some(self.begin_entry(inputs, LogEntry { rules, ..LogEntry::default() }, Scope::Quorum))
     }
 
     /// Finishes a founding or a change that is half made; then does the ring's own upkeep; then serves clients.
@@ -200,30 +205,76 @@ impl Sequencer {
         if !rules.founded {
             return Some(self.change_rules(inputs, rules.edited(|it| it.founded = true)));
         }
-        if rules.next.is_some() {
-            return Some(self.change_rules(inputs, rules.edited(|it| it.finish_change(inputs.view.ring()))));
-        }
         // The count of forces rises only once the marks have committed. So a ring that lacks the entry which raises it
         // makes its own before any other, and loses nothing to a copy that has it.
         let version = RecordVersion { epoch: rules.forced.len() as u32, ..RecordVersion::default() };
         if version.epoch > inputs.replica.version().epoch {
             return Some(self.begin_entry(inputs, LogEntry { version, ..LogEntry::default() }, Scope::Cluster));
         }
-        if let Some(marks) = self.overruling.take().filter(|marks| marks.starts_with(&rules.forced)) {
-            return Some(self.change_rules(inputs, rules.edited(|it| it.forced = marks)));
+        if let Some(check) = &mut self.check {
+            let result = check.tend(inputs, &self.followers, outbox);
+            if let Some(decision) = self.conclude_check(inputs, result) {
+                return Some(decision);
+            }
         }
-        if inputs.situation.now >= self.upkeep_at {
-            return Some(self.do_upkeep(inputs, inputs.replica.record()?, outbox));
+        let may_change = self.may_change(inputs);
+        if may_change && let Some(decision) = self.own_change(inputs, outbox) {
+            return Some(decision);
         }
         if let Some(checkpoint) = self.checkpoints.poll(inputs, &self.followers, inputs.replica.record()?) {
             let entry = LogEntry { checkpoint: Some(checkpoint), ..LogEntry::default() };
-            return Some(self.begin_entry(inputs, entry, Scope::Attributes));
+            return Some(self.begin_entry(inputs, entry, Scope::Quorum));
         }
-        Some(match self.queue.propose(inputs, &self.followers)? {
-            Proposal::Attributes(entry) => self.begin_entry(inputs, entry, Scope::Attributes),
+        Some(match self.queue.propose(inputs, &self.followers, may_change)? {
+            Proposal::Attributes(entry) => self.begin_entry(inputs, entry, Scope::Quorum),
             Proposal::Keys(entry) => self.begin_entry(inputs, entry, Scope::Cluster),
             Proposal::VoterSet(voter_set, batch) => self.begin_check(inputs, voter_set, Some(batch)),
         })
+    }
+
+    /// A change needs every member, and holds up the writes behind it. So it first lets the members catch up with the
+    /// record as it was when the change fell due.
+    fn may_change(&mut self, inputs: &Inputs<'_>) -> bool {
+        let is_due = inputs.view.rules().next.is_some()
+            || self.overruling.is_some()
+            || inputs.situation.now >= self.upkeep_at
+            || self.queue.has_change();
+        if is_due && self.check.is_none() {
+            self.change_awaits.get_or_insert(inputs.replica.version());
+        }
+        self.change_awaits.take_if(|version| self.followers.all(|_, it| it.applied >= *version)).is_some()
+    }
+
+    /// Whether a change waits for some member that is being sent what it lacks.
+    pub fn awaits_transfer(&self, situation: Situation, totem: &Totem<Electorate>) -> bool {
+        let is_under_way = matches!(self.state, State::Replicating { scope: Scope::Cluster, .. });
+        let moves = |id| situation.now < totem.transfer_moved_at(id) + timing::transfer_pause(situation.timeout);
+        (is_under_way || self.change_awaits.is_some()) && self.ring.ids().any(moves)
+    }
+
+    /// The changes that no client has asked for just now.
+    fn own_change(&mut self, inputs: &Inputs<'_>, outbox: &mut Outbox) -> Option<Decision> {
+        let rules = inputs.view.rules();
+        if rules.next.is_some() {
+            return Some(self.change_rules(inputs, rules.edited(|it| self.finish_change(inputs.view, it))));
+        }
+        if let Some(marks) = self.overruling.take().filter(|marks| marks.starts_with(&rules.forced)) {
+            return Some(self.change_rules(inputs, rules.edited(|it| it.forced = marks)));
+        }
+        let record = inputs.replica.record().filter(|_| inputs.situation.now >= self.upkeep_at)?;
+        Some(self.do_upkeep(inputs, record, outbox))
+    }
+
+    /// New voters with too few bound disks commit only all together, so all have the record by now. Left unbound, they
+    /// could never form a ring without the old ones.
+    fn finish_change(&self, view: &RingView, rules: &mut RulesData) {
+        if let Some(next) = rules.next.as_mut().filter(|next| !view.tally_of([&**next]).bound_members_pass(|_| true)) {
+            for (position, id) in self.ring.ids().enumerate() {
+                let stored = self.followers.progress(position).filter(|it| it.on_disk.is_of(self.ring.id));
+                stored.into_iter().for_each(|it| next.bind(id, it.disk));
+            }
+        }
+        rules.finish_change(&self.ring);
     }
 
     fn change_rules(&mut self, inputs: &Inputs<'_>, rules: Rules) -> Decision {
@@ -240,8 +291,8 @@ impl Sequencer {
         }
         self.state = State::Replicating { tally, scope };
         (self.commit_unannounced, self.has_news) = (false, true);
-        if scope == Scope::Cluster {
-            self.upkeep_at = inputs.situation.now;
+        if scope == Scope::Cluster || !base.is_of(self.ring.id) {
+            (self.upkeep_at, self.keys_as_of) = (inputs.situation.now, version);
         }
         Decision::Apply(Arc::new(LogEntry { base, version, ..entry }))
     }
@@ -255,11 +306,9 @@ impl Sequencer {
         self.resend_at = self.followers.send_updates(inputs, outbox);
     }
 
-    /// A log entry commits when every member has applied it, and members that pass the tally have it on disk.
     fn try_commit(&mut self, version: RecordVersion) -> Option<Decision> {
         let State::Replicating { tally, scope } = &self.state else { return None };
-        let excused = |at: usize| *scope == Scope::Attributes && self.ring.members[at].witness;
-        let applied = self.followers.all(|at, it| it.applied == version || excused(at));
+        let applied = *scope == Scope::Quorum || self.followers.all(|_, it| it.applied == version);
         let on_disk = |at: usize| self.followers.progress(at).is_some_and(|it| it.on_disk == version);
         if !applied || !tally.commits(on_disk) {
             return None;
@@ -274,7 +323,8 @@ impl Sequencer {
         let window_ends_at = window.map_or(BootTime::NEVER, |window| inputs.view.entered_at() + window);
         self.upkeep_at = if now < window_ends_at { window_ends_at } else { BootTime::NEVER };
         let Some(members) = self.followers.progress_of_all() else { return Decision::Continue };
-        if let Some(voter_set) = upkeep::due(&record.rules, &self.ring, &members, now >= window_ends_at) {
+        let due = upkeep::due(&record.rules, &self.ring, &members, now >= window_ends_at, inputs.file.governs());
+        if let Some(voter_set) = due {
             return self.begin_check(inputs, voter_set, None);
         }
         match agreed_voter_set(inputs, &members) {
@@ -288,7 +338,8 @@ impl Sequencer {
         if let Some(level) = upkeep::higher_feature_level(&record.rules, &self.ring, &members) {
             return self.change_rules(inputs, record.rules.edited(|rules| rules.feature_level = level));
         }
-        if let Some(keys) = record.keys.next_stage().filter(|_| members.iter().all(|it| it.on_disk == record.version)) {
+        if let Some(keys) = record.keys.next_stage().filter(|_| members.iter().all(|it| it.on_disk >= self.keys_as_of))
+        {
             return self.begin_entry(inputs, LogEntry { keys: Some(keys), ..LogEntry::default() }, Scope::Cluster);
         }
         let stopping = self.ring.ids().zip(members).filter(|(_, it)| it.wishes.stopping);
@@ -302,18 +353,18 @@ impl Sequencer {
 
     fn begin_check(&mut self, inputs: &Inputs<'_>, voter_set: VoterSet, asked_by: Option<BatchId>) -> Decision {
         self.last_check += 1;
-        self.state = State::Checking(Box::new(LeaseCheck::new(inputs.situation, self.last_check, voter_set, asked_by)));
+        self.check = Some(Box::new(LeaseCheck::new(inputs.situation, self.last_check, voter_set, asked_by)));
         Decision::Continue
     }
 
     fn conclude_check(&mut self, inputs: &Inputs<'_>, result: CheckResult) -> Option<Decision> {
+        self.check.take_if(|_| !matches!(result, CheckResult::Pending));
         match result {
             CheckResult::Pending => None,
             CheckResult::Passed(entry) => Some(self.begin_entry(inputs, entry, Scope::Cluster)),
             CheckResult::Failed(refusal) => {
-                self.state = State::Idle;
                 self.upkeep_at = inputs.situation.now + timing::upkeep_retry(inputs.situation.timeout);
-                Some(refusal.map_or(Decision::Continue, |entry| self.begin_entry(inputs, entry, Scope::Attributes)))
+                Some(refusal.map_or(Decision::Continue, |entry| self.begin_entry(inputs, entry, Scope::Quorum)))
             }
         }
     }
@@ -323,10 +374,19 @@ impl Sequencer {
         self.followers.excuse(span);
     }
 
+    /// The log must keep the entries that follow on this version.
+    pub fn oldest_unsent(&self) -> Option<RecordVersion> {
+        self.followers.oldest_unsent()
+    }
+
     pub fn deadline(&self) -> BootTime {
-        self.resend_at.min(match &self.state {
-            State::Idle => self.upkeep_at.min(self.checkpoints.deadline()),
-            State::Checking(check) => check.deadline(),
+        let change_at = match &self.check {
+            Some(check) => check.deadline(),
+            None if self.change_awaits.is_none() => self.upkeep_at,
+            None => BootTime::NEVER,
+        };
+        self.resend_at.min(match self.state {
+            State::Idle => change_at.min(self.checkpoints.deadline()),
             State::Replicating { .. } => BootTime::NEVER,
         })
     }

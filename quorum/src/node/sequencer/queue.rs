@@ -22,11 +22,15 @@ const ENTRY_BYTES: usize = 1 << 20;
 pub struct BatchId {
     member: Member,
     number: u64,
+    of_change: bool,
 }
 
 impl BatchId {
     pub fn receipt(self, outcomes: Vec<Outcome>) -> (NodeId, Receipt) {
-        (self.member.id, Receipt { incarnation: self.member.incarnation, batch: self.number, outcomes })
+        (
+            self.member.id,
+            Receipt { incarnation: self.member.incarnation, batch: self.number, outcomes, of_change: self.of_change },
+        )
     }
 
     /// A log entry that only gives this batch its outcome.
@@ -35,8 +39,7 @@ impl BatchId {
     }
 
     fn is_done_in(self, record: &Record) -> bool {
-        let receipt = record.receipts.get(&self.member.id);
-        receipt.is_some_and(|it| it.incarnation == self.member.incarnation && it.batch >= self.number)
+        record.receipt(self.member, self.of_change).is_some_and(|it| it.batch >= self.number)
     }
 }
 
@@ -50,34 +53,41 @@ pub enum Proposal {
 }
 
 pub struct BatchQueue {
-    /// At most one for each member.
+    /// At most one of writes and one change for each member.
     waiting: VecDeque<(BatchId, Work)>,
-    /// By position: the number of the newest batch taken in.
-    newest: Vec<u64>,
+    /// By position: the numbers of the newest batch of writes and the newest change taken in.
+    newest: Vec<[u64; 2]>,
 }
 
 impl BatchQueue {
     pub fn new(members: usize) -> Self {
-        Self { waiting: VecDeque::new(), newest: vec![0; members] }
+        Self { waiting: VecDeque::new(), newest: vec![[0; 2]; members] }
     }
 
     /// False for a repeat.
     pub fn push(&mut self, position: usize, member: Member, batch: Batch) -> bool {
-        if batch.number <= self.newest[position] {
+        let id = BatchId { member, number: batch.number, of_change: batch.work.is_change() };
+        let newest = &mut self.newest[position][usize::from(id.of_change)];
+        if id.number <= *newest {
             return false;
         }
-        self.newest[position] = batch.number;
-        self.waiting.retain(|(id, _)| id.member.id != member.id);
-        self.waiting.push_back((BatchId { member, number: batch.number }, batch.work));
+        *newest = id.number;
+        self.waiting.retain(|(other, _)| (other.member.id, other.of_change) != (member.id, id.of_change));
+        self.waiting.push_back((id, batch.work));
         true
     }
 
-    /// Takes one edit or rotation, or else as many batches of writes as fit in a log entry.
-    pub fn propose(&mut self, inputs: &Inputs<'_>, followers: &Followers) -> Option<Proposal> {
+    pub fn has_change(&self) -> bool {
+        self.waiting.iter().any(|(id, _)| id.of_change)
+    }
+
+    /// Takes one edit or rotation if it `may_change`, or else as many batches of writes as fit in a log entry.
+    pub fn propose(&mut self, inputs: &Inputs<'_>, followers: &Followers, may_change: bool) -> Option<Proposal> {
         let record = inputs.replica.record()?;
         // An earlier ring may have done it already.
         self.waiting.retain(|(id, _)| !id.is_done_in(record));
-        Some(match self.waiting.pop_front()? {
+        let next = self.waiting.iter().position(|(id, _)| may_change || !id.of_change)?;
+        Some(match self.waiting.remove(next)? {
             (id, Work::Edit(edit)) => match edited_voter_set(&edit, inputs, followers) {
                 Ok(voter_set) if voter_set != inputs.view.rules().voter_set => Proposal::VoterSet(voter_set, id),
                 Ok(_) => Proposal::Attributes(id.closing_entry(Outcome::Done(Vec::new()))),
@@ -94,8 +104,8 @@ impl BatchQueue {
     fn decide_writes(&mut self, record: &Record) -> LogEntry {
         let (mut draft, mut receipts, mut bytes) = (Draft::new(record), Vec::new(), 0);
         while bytes < ENTRY_BYTES
-            && let Some((id, Work::Writes(writes))) =
-                self.waiting.pop_front_if(|(_, work)| matches!(work, Work::Writes(_)))
+            && let Some(next) = self.waiting.iter().position(|(id, _)| !id.of_change)
+            && let Some((id, Work::Writes(writes))) = self.waiting.remove(next)
         {
             bytes += writes.iter().map(writes::weight).sum::<usize>();
             receipts.push(id.receipt(writes.into_iter().map(|write| draft.decide(write)).collect()));

@@ -21,6 +21,7 @@ pub struct Notice {
     pub score: Score,
     pub first_live_attempt: u64,
     pub disk_sick: bool,
+    pub successor: Option<NodeId>,
 }
 
 struct Round {
@@ -132,6 +133,7 @@ impl Sender {
             multicast: false,
             score: notice.score,
             first_live_attempt: notice.first_live_attempt,
+            successor: notice.successor,
         };
         let awaited = everyone.filter(|&position| is_awaited(view, promises, position)).count();
         let (returned, promised, hurried) = (Bitmap::default(), Bitmap::default(), self.hurried_rounds > 0);
@@ -210,6 +212,9 @@ impl Sender {
         let Some(position) = peers.position(view, from).filter(|_| returned.status.ring == view.ring.id) else {
             return;
         };
+        if let Some(((age, _), round)) = self.age_of(now, view.timing, returned).zip(self.round.as_ref()) {
+            peers.update(from, |peer| peer.health.note_round_trip(now, age + (now - round.sent_at), view.timing));
+        }
         let Some(round) = self.round.as_mut().filter(|round| round.is_of(returned)) else { return };
         if let Some(terms) = returned.promise {
             round.promised.insert(position);

@@ -1,13 +1,25 @@
-//! One node's streams in one ring: a member's to its representative, or the representative's to every member.
+//! Reliable byte streams between members, paced and selectively acknowledged. They carry all bulk: the log of group
+//! messages, and the long messages of the layer above.
+
+mod buffer;
+mod inbound;
+mod outbound;
+mod pace;
+mod size;
+mod wire;
 
 use std::ops::Range;
 use std::time::Duration;
 
-use super::buffer::StreamBuffer;
-use super::inbound::Inbound;
-use super::outbound::{Outbound, PathState};
-use super::pace::Limits;
-use super::wire::{Data, DatagramBatch, Packet, RingTag};
+pub use buffer::StreamBuffer;
+use inbound::Inbound;
+pub use inbound::MAX_UNREAD;
+use outbound::Outbound;
+pub use outbound::PathState;
+pub use pace::Limits;
+use wire::Data;
+pub use wire::{DatagramBatch, Packet, RingTag};
+
 use crate::{BootTime, NodeId};
 
 pub struct PeerStream {
@@ -48,6 +60,7 @@ impl Stamps {
     }
 }
 
+/// One source, sent to each of some peers, and a stream from each of them.
 pub struct PeerStreams {
     pub tag: RingTag,
     pub limits: Limits,

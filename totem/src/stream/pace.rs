@@ -113,7 +113,7 @@ impl Pace {
         self.smoothed + self.variation * 4 + ACK_DELAY + ACK_SLACK
     }
 
-    /// How far one batch may overtake another.
+    /// How far one batch may overtake another, before any has been seen to.
     pub fn reordering(&self) -> Duration {
         self.base.unwrap_or_default() / 4
     }

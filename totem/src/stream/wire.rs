@@ -1,4 +1,4 @@
-//! The packets between a ring's representative and each member. Both directions use the same ones.
+//! The packets of a stream between two members. Both directions use the same ones.
 
 use std::ops::Range;
 use std::time::Duration;
@@ -31,6 +31,11 @@ impl RingTag {
         let words = [seq.0, sequencer.id.get().into(), sequencer.incarnation.0];
         Self(fingerprint(words.map(u64::to_le_bytes).as_flattened()) | 1)
     }
+
+    /// Tells the same ring's long messages from its group messages.
+    pub fn for_bulk(self) -> Self {
+        Self(self.0 ^ 2)
+    }
 }
 
 /// The head of a piece of a stream. An urgent one with no bytes is a poll.
@@ -50,6 +55,8 @@ pub struct Ack {
     /// The latest stamp seen, and how long ago.
     pub echo: BootTime,
     pub held: Duration,
+    /// By how much batches have lately overtaken each other.
+    pub reordering: Duration,
     /// All before this has arrived.
     pub whole: u64,
     /// What has arrived beyond, in order.
@@ -78,9 +85,10 @@ impl<'a> Packet<'a> {
             }
             ACK => {
                 let echo = BootTime(rest.try_get_u64_le().ok()?);
-                let (held, whole) = (Duration::from_micros(short(&mut rest)?), offset(&mut rest)?);
+                let [held, reordering] = [short(&mut rest)?, short(&mut rest)?].map(Duration::from_micros);
+                let whole = offset(&mut rest)?;
                 let ranges = std::iter::from_fn(|| Some(whole + short(&mut rest)?..whole + short(&mut rest)?));
-                Self::Ack(Ack { echo, held, whole, ranges: ranges.take(MAX_ACK_RANGES).collect() })
+                Self::Ack(Ack { echo, held, reordering, whole, ranges: ranges.take(MAX_ACK_RANGES).collect() })
             }
             PROBE => Self::Probe(HEADER + packet.len() + TAG),
             PROBED => Self::Probed(short(&mut rest)? as usize),
@@ -127,7 +135,9 @@ impl DatagramBatch {
     pub(super) fn ack(&mut self, tag: RingTag, ack: &Ack) {
         self.single(ACK, tag, |bytes| {
             bytes.put_u64_le(ack.echo.0);
-            bytes.put_u32_le(u32::try_from(ack.held.as_micros()).unwrap_or(u32::MAX));
+            for span in [ack.held, ack.reordering] {
+                bytes.put_u32_le(u32::try_from(span.as_micros()).unwrap_or(u32::MAX));
+            }
             bytes.put_u64_le(ack.whole);
             for edge in ack.ranges.iter().flat_map(|range| [range.start, range.end]) {
                 bytes.put_u32_le((edge - ack.whole) as u32);

@@ -5,12 +5,13 @@ use std::time::Duration;
 
 use bytes::{Bytes, BytesMut};
 
-use super::LOG_LIMIT;
 use super::buffer::StreamBuffer;
 use super::wire::{Ack, Data, MAX_ACK_RANGES};
 use crate::BootTime;
 use crate::timing::ACK_DELAY;
 
+/// What lies further ahead of the reader is dropped.
+pub const MAX_UNREAD: u64 = 16 << 20;
 /// Below the size at which allocators map fresh pages for every block.
 const LARGEST_BLOCK: usize = 120 << 10;
 
@@ -23,6 +24,7 @@ pub struct Inbound {
     /// What came after a gap. No two overlap.
     early: BTreeMap<u64, Vec<u8>>,
     latest: (BootTime, BootTime),
+    reordering: Duration,
     ack_at: Option<BootTime>,
 }
 
@@ -40,11 +42,13 @@ impl Inbound {
     }
 
     pub fn handle(&mut self, now: BootTime, head: Data, bytes: &[u8]) {
-        if head.offset > self.buffer.start() + 2 * LOG_LIMIT {
+        if head.offset > self.buffer.start() + MAX_UNREAD {
             return;
         }
         if head.stamp >= self.latest.0 {
             self.latest = (head.stamp, now);
+        } else if head.offset >= self.whole() {
+            self.reordering = self.reordering.max(self.latest.0 - head.stamp);
         }
         let gap = head.offset > self.whole();
         let due = now + if head.urgent || gap { Duration::ZERO } else { ACK_DELAY };
@@ -98,6 +102,8 @@ impl Inbound {
                 _ => ranges.push(offset..end),
             }
         }
-        Some(Ack { echo: self.latest.0, held: now - self.latest.1, whole: self.whole(), ranges })
+        let reordering = self.reordering;
+        self.reordering -= reordering / 64;
+        Some(Ack { echo: self.latest.0, held: now - self.latest.1, reordering, whole: self.whole(), ranges })
     }
 }

@@ -136,10 +136,11 @@ impl Outbound {
             (self.echo, self.exchanged_at) = (ack.echo, now);
             self.path.pace.round_trip(now, ack.echo, (now - ack.echo).saturating_sub(ack.held), limits);
         }
+        let reordering = self.path.pace.reordering().max(ack.reordering.min(limits.timing.longest_pace_delay()));
         while let Some(flight) = self.flights.front() {
             let holes = holes(flight.range.start.max(self.acked)..flight.range.end, &ack.ranges);
             // Unless a batch that left clearly later has arrived, the rest of this one may still be on its way.
-            if !holes.is_empty() && flight.stamp + self.path.pace.reordering() >= ack.echo {
+            if !holes.is_empty() && flight.stamp + reordering >= ack.echo {
                 break;
             }
             let len = flight.range.end - flight.range.start;
@@ -205,7 +206,8 @@ mod tests {
         let (mut outbound, limits) =
             (Outbound::default(), Limits { timing: Timing::new(Duration::from_secs(1)), members: 3 });
         let at = |millis| BootTime(0) + Duration::from_millis(millis);
-        let stale = Ack { echo: at(1), held: Duration::ZERO, whole: 100, ranges: Vec::new() };
+        let stale =
+            Ack { echo: at(1), held: Duration::ZERO, reordering: Duration::ZERO, whole: 100, ranges: Vec::new() };
         outbound.depart(at(1), 0..100, 1000, limits);
         outbound.handle_ack(at(2), &stale, limits);
         outbound.depart(at(3), 100..200, 1000, limits);
