@@ -24,7 +24,7 @@ const REASONS: &[(&[&str], &str)] = &[
     (&["totem.interface.broadcast"], "use multicast, or unicast with a node list"),
     (&["totem.ip_version"], "each address has its own family"),
     (&["totem.config_version"], "the cluster keeps its own record, which a stale file cannot undo"),
-    (&["totem.cluster_uuid"], "it counts only where the daemon reads corosync.conf itself"),
+    (&["totem.cluster_uuid"], "TOML has no such key; a daemon that reads corosync.conf itself does heed it"),
     (&["quorum.device"], "a witness is a plain voter, with no algorithm, heuristics or certificates"),
     (&["logging"], "quorumd logs to the journal, or to standard error"),
     (&["service"], "start Pacemaker and other services from their own units"),

@@ -8,6 +8,7 @@ use serde::Serialize;
 use crate::text::nodes;
 
 const REJOIN: &str = "systemctl stop quorumd && quorumctl reset && systemctl start quorumd";
+const RELOAD_COROSYNC: &str = "corosync-cfgtool -R";
 const ADD: &str = "quorumctl add --help";
 
 #[derive(PartialEq, Serialize)]
@@ -18,6 +19,10 @@ pub struct Step {
 
 fn step(text: impl Into<String>, command: impl Into<String>) -> Step {
     Step { text: text.into(), command: command.into() }
+}
+
+fn check_file(report: &Report) -> String {
+    format!("quorumctl check {}", report.cluster.config_file.display())
 }
 
 /// The safe steps come first.
@@ -40,8 +45,7 @@ pub fn steps(report: &Report, stalled: bool) -> Vec<Step> {
         step(text, format!("quorumctl attr list --from {file}"))
     }));
     if report.file_error.is_some() {
-        let check = format!("quorumctl check {}", report.cluster.config_file.display());
-        steps.push(step("Correct this host's file before the daemon next starts:", check));
+        steps.push(step("Correct this host's file before the daemon next starts:", check_file(report)));
     } else if !report.pending_edit.is_empty() {
         let text = "This host's file has an edit that is not in force. If the file is merely out of date, correct it. \
                     Otherwise see what the edit would do, and apply it with `quorumctl reload`:";
@@ -65,8 +69,9 @@ pub fn steps(report: &Report, stalled: bool) -> Vec<Step> {
 }
 
 fn for_absence(cause: &str, ids: &[u32], report: &Report) -> Option<Step> {
-    let them = nodes(ids);
+    let (them, governed) = (nodes(ids), report.cluster.corosync_conf);
     Some(match cause {
+        "stopped" if governed => step(format!("Start the daemon on {them}:"), "systemctl start corosync"),
         "stopped" => step(format!("Start the daemon on {them}:"), "systemctl start quorumd"),
         "silent" | "never_heard" => step(
             format!("On {them}, see whether the daemon runs; if it does, check the network and firewalls:"),
@@ -82,6 +87,13 @@ fn for_absence(cause: &str, ids: &[u32], report: &Report) -> Option<Step> {
         "no_address" => {
             step(format!("Give {them} an address, or a name that resolves here, and then:"), "quorumctl reload")
         }
+        "wrong_key" if governed => step(
+            format!(
+                "Copy the current {} to each host that has another ({them}, or this one). Then, where you copied it:",
+                report.cluster.key_file.display()
+            ),
+            RELOAD_COROSYNC,
+        ),
         "wrong_key" => step(
             format!(
                 "Copy the cluster's key file to each host that has another ({them}, or this one). After a rotation, only \
@@ -94,12 +106,11 @@ fn for_absence(cause: &str, ids: &[u32], report: &Report) -> Option<Step> {
                 "This cluster is {:?}. On {them}, compare the name, and correct it or the port:",
                 report.cluster.name
             ),
-            format!("quorumctl check {}", quorumd_config::DEFAULT_PATH),
+            check_file(report),
         ),
-        "misaddressed" => step(
-            format!("Compare the addresses in this host's file with those on {them}:"),
-            format!("quorumctl check {}", quorumd_config::DEFAULT_PATH),
-        ),
+        "misaddressed" => {
+            step(format!("Compare the addresses in this host's file with those on {them}:"), check_file(report))
+        }
         "wrong_version" => step(
             format!("This host runs {}. Install the same release on {them}:", env!("CARGO_PKG_VERSION")),
             "quorumd --version",
@@ -118,6 +129,13 @@ fn for_absence(cause: &str, ids: &[u32], report: &Report) -> Option<Step> {
                 "Choose which side to keep, this one or that of {them}. Each host of the other must forget its state:"
             ),
             REJOIN,
+        ),
+        "removed" | "not_listed" if governed => step(
+            format!(
+                "If {them} is to stay out, stop its daemon. To have it in, list it in corosync.conf on every host, \
+                 restart its daemon, and then:"
+            ),
+            RELOAD_COROSYNC,
         ),
         "removed" => step(
             format!("Take {them} out of every host's file. To have it back instead, reset it there, and add it again:"),

@@ -37,7 +37,8 @@ pub fn rows(report: &Report) -> Vec<(&'static str, String)> {
     }
     let suspended = Vec::from_iter(report.nodes.iter().filter(|node| node.suspended).map(|node| node.spec.id));
     rows.extend(
-        (!suspended.is_empty()).then(|| ("suspended", format!("{}, not counted while away", nodes(&suspended)))),
+        (!suspended.is_empty())
+            .then(|| ("suspended", format!("{}, not counted until back in a ring with quorum", nodes(&suspended)))),
     );
     rows
 }
