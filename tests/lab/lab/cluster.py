@@ -33,7 +33,7 @@ class Cluster:
         self.events: dict[int, list[tuple[float, Status]]] = {node: [] for node in self.nodes}
         self._companions: dict[int, subprocess.Popen[bytes]] = {}
         self.folder = Path(tempfile.mkdtemp(prefix="lab-"))
-        self.network = Network(setup.nodes, setup.links, setup.ipv6, setup.delay_ms)
+        self.network = Network(setup.nodes, setup.links, setup.ipv6, setup.delay_ms, setup.delayed)
         try:
             self.system = SYSTEMS[system](self.network, self.folder)
             for node in self.nodes:

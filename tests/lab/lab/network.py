@@ -15,7 +15,10 @@ def _batch(command: list[str], lines: Iterable[str]) -> None:
 
 
 class Network:
-    def __init__(self, hosts: int, links: int = 1, ipv6: bool = False, delay_ms: float = 0) -> None:
+    def __init__(
+        self, hosts: int, links: int = 1, ipv6: bool = False, delay_ms: float = 0, delayed: Iterable[int] = ()
+    ) -> None:
+        """What the `delayed` hosts send is `delay_ms` late; by default that is all of them."""
         self.hosts = range(1, hosts + 1)
         self.links = range(links)
         self.ipv6 = ipv6
@@ -25,6 +28,7 @@ class Network:
         self._cuts: set[tuple[int, int]] = set()
         self._first_subnet = 0
         self._delay_ms = delay_ms
+        self._delayed = (set(delayed) or set(self.hosts)) if delay_ms else set()
         self._relays: list[subprocess.Popen[bytes]] = []
         try:
             self._build()
@@ -56,6 +60,12 @@ class Network:
         ports = self._ports(hosts, links)
         self._rules += [f"iifname {ports} drop", f"oifname {ports} drop"]
         self._apply()
+
+    def throttle(self, host: int, rate: str, queue: str) -> None:
+        """Both directions of that host's cable on link 0, in the units of tc."""
+        for namespace, device in ((self._switch, f"p0h{host}"), (f"{self._prefix}-{host}", "eth0")):
+            line = f"qdisc replace dev {device} root tbf rate {rate} burst 16kb latency {queue}"
+            _batch(["tc", "-n", namespace, "-batch", "-"], [line])
 
     def drop_larger_than(self, size: int) -> None:
         """A path that silently drops IP packets above a size."""
@@ -110,7 +120,8 @@ class Network:
             for host in self.hosts:
                 port = f"p{link}h{host}"
                 peer = f"name eth{link} address {self._mac(host, link)} netns {self._prefix}-{host}"
-                switch += self._slow_cable(port, peer) if self._delay_ms else [f"link add {port} type veth peer {peer}"]
+                is_slow = host in self._delayed
+                switch += self._slow_cable(port, peer) if is_slow else [f"link add {port} type veth peer {peer}"]
                 switch += [f"link set {port} addrgenmode none", f"link set {port} master br{link} up"]
         _batch(["ip", "-n", self._switch, "-batch", "-"], switch)
         for link in self.links:

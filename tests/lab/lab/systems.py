@@ -25,6 +25,7 @@ class Setup:
     ipv6: bool = False
     full_mesh: bool = False
     delay_ms: float = 0  # one way, between any two hosts
+    delayed: list[int] = field(default_factory=list)  # the hosts that it holds for; by default all
     token_ms: int | None = None  # None: the daemon's own default
     votes: dict[int, int] = field(default_factory=dict)
     witnesses: list[int] = field(default_factory=list)
