@@ -21,6 +21,8 @@ const URGENT_DATA: u8 = 1;
 const ACK: u8 = 2;
 const PROBE: u8 = 3;
 const PROBED: u8 = 4;
+/// An acknowledgement with `reordering`, which most paths never need.
+const REORDERED_ACK: u8 = 5;
 
 /// Names one ring for ever: a ring id can come again after its nodes lose their state. Never zero.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -83,9 +85,10 @@ impl<'a> Packet<'a> {
                 let stable = offset.checked_sub(short(&mut rest)?)?;
                 Self::Data(Data { urgent: kind == URGENT_DATA, stamp, offset, stable }, rest)
             }
-            ACK => {
+            ACK | REORDERED_ACK => {
                 let echo = BootTime(rest.try_get_u64_le().ok()?);
-                let [held, reordering] = [short(&mut rest)?, short(&mut rest)?].map(Duration::from_micros);
+                let held = Duration::from_micros(short(&mut rest)?);
+                let reordering = Duration::from_micros(if kind == ACK { 0 } else { short(&mut rest)? });
                 let whole = offset(&mut rest)?;
                 let ranges = std::iter::from_fn(|| Some(whole + short(&mut rest)?..whole + short(&mut rest)?));
                 Self::Ack(Ack { echo, held, reordering, whole, ranges: ranges.take(MAX_ACK_RANGES).collect() })
@@ -133,9 +136,10 @@ impl DatagramBatch {
     }
 
     pub(super) fn ack(&mut self, tag: RingTag, ack: &Ack) {
-        self.single(ACK, tag, |bytes| {
+        let reordering = Some(ack.reordering).filter(|span| span.as_micros() > 0);
+        self.single(reordering.map_or(ACK, |_| REORDERED_ACK), tag, |bytes| {
             bytes.put_u64_le(ack.echo.0);
-            for span in [ack.held, ack.reordering] {
+            for span in [ack.held].into_iter().chain(reordering) {
                 bytes.put_u32_le(u32::try_from(span.as_micros()).unwrap_or(u32::MAX));
             }
             bytes.put_u64_le(ack.whole);
