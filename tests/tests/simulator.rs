@@ -35,11 +35,12 @@ fn a_scenario_that_expects_the_wrong_thing_fails() {
     assert!(outcome.failure.unwrap().text.starts_with("line 3: expect 1 quorate: after 15 s"));
 }
 
-/// It takes bad luck, and so more seeds than the files get.
+/// It takes bad luck, and so more seeds than the files get. It ends once the dead node is dropped: lasting loss has a
+/// rate of gaps, which `sim --loss` measures.
 #[test]
 fn a_lossy_representative_drops_no_sound_member_along_with_a_dead_one() {
     let script = "nodes 6\nlinks 2\nvotes 1=2 2=5 6=2\nstart 1-2\nexpect 1-2 quorate\nstart 3-6\n\
-        expect 1-6 quorate members=1-6\nsleep 2\nmark\nlose 70% 1\nsleep 1\nkill 6\nsleep 5\nnever-inquorate 2-5";
+        expect 1-6 quorate members=1-6\nsleep 2\nmark\nlose 70% 1\nsleep 1\nkill 6\nsleep 3\nnever-inquorate 2-5";
     sweep("a lossy representative", 150, |seed, detail| scenario::play(script, seed, detail));
 }
 

@@ -20,7 +20,7 @@ def a_write_does_not_wait_for_a_dark_member_to_be_dropped(hosts: Hosts) -> None:
 
 
 def a_far_member_does_not_stay_the_representative(hosts: Hosts) -> None:
-    rig = hosts(5, delay_ms=100, delayed=[1])
+    rig = hosts(5, token_ms=None, delay_ms=100, delayed=[1])
     rig.do("start 1-5", FIVE, "split 2 | 3 | 4 | 5")
     need(within(30, lambda: rig.ask(1, "status")["ring_id"]["representative"] == 1), "the hub does not represent")
     rig.do(FIVE, "mark", "heal")
