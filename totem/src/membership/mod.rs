@@ -433,7 +433,7 @@ impl<P: Policy> Totem<P> {
         }
         match message {
             Message::Token(token) => self.handle_token(now, origin, token, policy),
-            Message::Return(returned) => self.handle_return(now, origin, returned),
+            Message::Return(returned) => self.handle_return(now, origin, returned, policy),
             Message::Ping(ping) => self.handle_ping(now, origin, ping, policy),
             Message::Pong(pong) => self.handle_pong(now, origin, pong, policy),
             Message::Invite(invite) => self.handle_invite(now, from, invite, policy),
@@ -514,7 +514,7 @@ impl<P: Policy> Totem<P> {
         }
     }
 
-    fn handle_return(&mut self, now: BootTime, origin: Origin, returned: Return<P::VoterState>) {
+    fn handle_return(&mut self, now: BootTime, origin: Origin, returned: Return<P::VoterState>, policy: &P) {
         let mut age = Some((Duration::ZERO, None));
         if let Some(sender) = self.tokens.sender_mut() {
             age = sender.age_of(now, self.view.timing, &returned);
@@ -524,6 +524,10 @@ impl<P: Policy> Totem<P> {
             self.note_answer(now, origin, age, round_trip);
         }
         self.peers.update(origin.node, |peer| peer.hears_multicast = returned.hears_multicast);
+        if returned.ring == self.view.ring.id && self.peers.note_if_reverted(&self.view, origin.node, &returned.status)
+        {
+            self.ask_for_new_ring(now, policy);
+        }
         self.note_status(now, origin.node, returned.status);
     }
 

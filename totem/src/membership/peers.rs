@@ -138,6 +138,21 @@ impl<C> Peers<C> {
         reaches_more || ((asks_for_one || may_pass_now) && view.ring.contains(id))
     }
 
+    /// For a status that came with the return of one of this ring's tokens, and so after its member had committed to
+    /// the ring. True if the member no longer knows of that: its machine was reverted, and only a new ring has it again.
+    pub fn note_if_reverted(&mut self, view: &View, id: NodeId, status: &PeerStatus<C>) -> bool
+    where
+        C: Clone,
+    {
+        let ring = view.ring.id;
+        let has_forgotten = status.committed < ring.seq || (status.ring.seq == ring.seq && status.ring != ring);
+        let is_reverted = has_forgotten && self.position(view, id).is_some();
+        if is_reverted {
+            self.update(id, |peer| peer.status = Some(status.clone()));
+        }
+        is_reverted
+    }
+
     pub fn note_listed(&mut self, now: BootTime, view: &View, sender: NodeId, listed: &Bitmap) {
         // Both are sorted, and this runs for every token.
         let mut members = view.ring.members.iter().enumerate().peekable();
@@ -193,7 +208,24 @@ impl<C> Peers<C> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::membership::tests::{TIMING, Votes, at, id, view};
+    use crate::membership::tests::{TIMING, Votes, at, id, ring_id, status, view};
+
+    #[test]
+    fn a_member_that_has_forgotten_its_commitment_is_noticed() {
+        for (case, number, ring, committed, reverted) in [
+            ("it is in the ring", 2, ring_id(10, 1), 10, false),
+            ("it awaits the install", 2, ring_id(9, 1), 10, false),
+            ("it has moved on", 2, ring_id(11, 2), 11, false),
+            ("it is back in an earlier ring", 2, ring_id(8, 1), 8, true),
+            ("it has used the sequence again", 2, ring_id(10, 2), 10, true),
+            ("it is no member", 3, ring_id(8, 1), 8, false),
+        ] {
+            let (view, mut peers) = (view(&[1, 2], 1), Peers::<Votes>::new());
+            peers.meet(id(number), Incarnation(1));
+            let status = PeerStatus { committed: RingSeq(committed), ..status(ring, false) };
+            assert_eq!(peers.note_if_reverted(&view, id(number), &status), reverted, "{case}");
+        }
+    }
 
     #[test]
     fn a_member_is_shunned_only_if_it_is_to_blame() {
