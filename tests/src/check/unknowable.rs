@@ -112,20 +112,30 @@ impl Unknowable {
             self.is_behind(cluster, host) || (is_half_founded(host) && self.lost.contains_key(&host.node_id()))
         };
         let intact = |host: &Host| host.disk.is_founded() && !behind(host);
+        let newest = members.iter().map(|host| host.disk.version()).max().unwrap_or_default();
+        let unseen = |host: &Host| behind(host) && host.disk.is_in_place() && !self.was_seen_past(host, newest);
+        // Members that have just started do not wait for old leases to end, if each voter's disk is here.
+        let longest_promise = (cluster.timeout + cluster.grace) * 102 / 100;
+        let has_waited =
+            |host: &Host| host.daemon.as_ref().is_some_and(|it| cluster.now > it.started_at + longest_promise);
+        let all = those(&|_| true);
+        if rules.listed.keys().all(|id| all.contains(id))
+            && !rules.passes(&those(&|host| intact(host) && has_waited(host)))
+            && members.iter().any(|host| unseen(host) && has_acting_double(cluster, host))
+        {
+            return Ok(Some(Blindness::UnseenRestore));
+        }
         if those(&behind).is_empty() || (rules.passes(&those(&intact)) && !rules.sides[0].two_node) {
             return Ok(None);
         }
-        let newest = members.iter().map(|host| host.disk.version()).max().unwrap_or_default();
         let mut anywhere = cluster.hosts.iter().map(|host| host.disk.version()).chain(self.lost.values().copied());
         let term = u64::from(newest.0) << 32 | page.status.ring.id.seq.0;
         let is_newest = anywhere.all(|version| version <= newest) && term > self.term;
         if is_newest && !cluster.hosts.iter().any(Host::is_twin) {
             return Ok(None);
         }
-        let all = those(&|_| true);
         let holds_every_voter =
             rules.sides.iter().all(|side| side.votes.iter().all(|(id, votes)| *votes == 0 || all.contains(id)));
-        let unseen = |host: &Host| behind(host) && host.disk.is_in_place() && !self.was_seen_past(host, newest);
         let needs_unseen = !those(&unseen).is_empty() && rules.passes(&those(&|it| intact(it) || unseen(it)));
         Ok(needs_unseen
             .then_some(Blindness::UnseenRestore)
@@ -144,6 +154,13 @@ impl Unknowable {
         self.clusters.extend(host.daemon.as_ref().map(|daemon| daemon.node.cluster_id()));
         (self.cluster_existed, self.term) = (true, self.term.max(term));
     }
+}
+
+/// Whether this host runs on a snapshot of another machine's disk, while that machine still acts on a lease.
+fn has_acting_double(cluster: &Cluster, host: &Host) -> bool {
+    let acts =
+        |it: &Host| it.quorate(cluster.now).is_some() || it.holders.iter().any(|holder| holder.ends > cluster.now);
+    host.is_twin() && acts(&cluster.hosts[host.node_id()])
 }
 
 /// Blank hosts found a second cluster. Only a permit excuses that, or files that list none but them, out of earshot.

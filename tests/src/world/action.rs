@@ -209,6 +209,7 @@ impl World {
             file: host.file.clone(),
             node: Box::new(Node::new(config, stored, Seed(seed), read_at)),
             driver: Default::default(),
+            started_at: self.cluster.now,
             paused: false,
             stopping: false,
             was_quorate: false,

@@ -34,6 +34,7 @@ pub struct Daemon {
     pub(super) driver: Driver,
     /// The file that it started with, or last reloaded.
     pub file: Rc<File>,
+    pub started_at: Time,
     pub paused: bool,
     pub stopping: bool,
     /// It has reported quorum since it started.

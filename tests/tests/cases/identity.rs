@@ -454,3 +454,19 @@ fn the_last_bound_voter_may_leave_before_a_newcomer_has_stored_the_record() {
         Ok(())
     });
 }
+
+#[test]
+fn only_a_snapshot_on_another_machine_passes_for_a_restart_of_the_original() {
+    for is_snapshot in [false, true] {
+        blank(4, 3, |world| {
+            start(world, &[1, 2, 3])?;
+            let state = if is_snapshot { snapshot(world, 2) } else { backup(world, 2) };
+            world.edit(node(4), Rc::new(File { alias: Some(node(2)), ..File::new(3) }))?;
+            restore(world, 4, state)?;
+            split(world, &[2], &[1, 3, 4])?;
+            start(world, &[4, 1, 3])?;
+            assert_eq!(world.checks.past.deceived, is_snapshot.then_some(Blindness::UnseenRestore));
+            Ok(())
+        });
+    }
+}
