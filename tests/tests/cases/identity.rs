@@ -437,9 +437,11 @@ fn a_twin_does_not_take_the_place_of_a_member_that_has_only_just_been_met() {
 fn the_last_bound_voter_may_leave_before_a_newcomer_has_stored_the_record() {
     let mut file = File::new(2);
     file.options.tie_breaker = Some(TieBreaker::Lowest);
-    case(file, Wire::default(), 2, |world, _| {
+    case(file.clone(), Wire::default(), 2, |world, _| {
         act(world, Action::Kill, &[2])?;
         act(world, Action::Wipe, &[2])?;
+        // With a node in its file that is absent, it cannot pass for a whole cluster that was restored.
+        world.edit(node(2), Rc::new(File { options: file.options.clone(), ..File::new(3) }))?;
         world.run_for(3 * SECOND)?;
         assert!(ask(world, 1, Request::Leave)?.is_ok());
         act(world, Action::Start, &[2])?;
