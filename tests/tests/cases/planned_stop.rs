@@ -174,3 +174,25 @@ fn ok_to_stop_counts_on_downscaling_for_one_node_only() {
         Ok(())
     });
 }
+
+#[test]
+fn a_member_that_has_restarted_is_not_counted_on_for_a_stop() {
+    let mut file = File::new(5);
+    file.options.stop_grace = Duration::from_secs(5);
+    case(file, Wire::default(), 5, |world, _| {
+        let representative = quorate_ring(world, 1).0.representative;
+        let [restarted, dead, other, _] = Vec::from_iter((1..=5).map(node).filter(|id| *id != representative))[..]
+        else {
+            panic!()
+        };
+        world.apply(Action::Start(restarted))?;
+        world.run_for(4 * SECOND)?;
+        // The ring must now last until the promises to this one have ended too.
+        world.apply(Action::Kill(dead))?;
+        world.run_for(4 * SECOND)?;
+        let host = &world.cluster.hosts[representative];
+        assert!(host.status(world.now()).unwrap().ring.contains(restarted));
+        assert!(!host.daemon.as_ref().unwrap().node.outlasts(host.clock.read(world.now()), &[other]));
+        Ok(())
+    });
+}

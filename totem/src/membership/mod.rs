@@ -338,10 +338,11 @@ impl<P: Policy> Totem<P> {
         self.promises.revision()
     }
 
-    /// Whether the member at this position is this node, or has neither stopped nor gone quiet.
+    /// Whether the member at this position is this node, or has not stopped, restarted or gone quiet.
     pub fn is_answering(&self, now: BootTime, position: usize) -> bool {
-        let trusted = |id| self.peers.is(id, |peer| now < peer.health.trusted_at() + self.view.timing.answering());
-        position == self.view.position || (!self.promises.is_released(position) && trusted(self.view.id_at(position)))
+        let peer = self.peers.of(&self.view.ring.members[position]).filter(|_| !self.promises.is_released(position));
+        position == self.view.position
+            || peer.is_some_and(|it| now < it.health.trusted_at() + self.view.timing.answering())
     }
 
     /// A key that some peer seals with, and that this node only accepts.
