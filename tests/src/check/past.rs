@@ -128,6 +128,12 @@ impl Past {
 
     pub(crate) fn about_to(&mut self, cluster: &Cluster, action: &Action) {
         self.unknowable.about_to(cluster, action);
+        // A host that is put back to before the force is left out by it, like any other that lacks the forced record.
+        if let (Action::Restore(id, backup), Some(force)) = (action, &mut self.force)
+            && backup.version().0 < cluster.hosts[*id].disk.version().0
+        {
+            force.side.retain(|other| other != id);
+        }
         if let Action::Edit(id, file) = action {
             self.edits.about_to_edit(cluster, &cluster.hosts[*id], file);
         }

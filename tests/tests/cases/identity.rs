@@ -472,3 +472,17 @@ fn only_a_snapshot_on_another_machine_passes_for_a_restart_of_the_original() {
         });
     }
 }
+
+#[test]
+fn a_forced_host_that_is_restored_to_before_the_force_counts_as_left_out() {
+    running(3, |world, _| {
+        let state = backup(world, 3);
+        split(world, &[1, 2], &[3])?;
+        world.run_for(3 * SECOND)?;
+        assert!(ask(world, 3, Request::SetExpectedVotes { votes: 1, force: true })?.is_ok());
+        assert!(world.checks.past.covers(node(3)));
+        restore(world, 3, state)?;
+        assert!(world.checks.past.is_left_out(node(3)));
+        Ok(())
+    });
+}
